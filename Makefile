@@ -1,0 +1,43 @@
+PYTHON ?= python3
+GPUS ?= 1
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+ifeq ($(GPUS),1)
+LAUNCH := $(BIN)/edet
+else
+LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node=$(GPUS) -m edet
+endif
+
+.PHONY: help install demo train test lint
+
+help:
+	@echo 'make install   set up .venv with edet and its development tools'
+	@echo 'make demo      train, score and draw an open-set detector on generated shapes'
+	@echo 'make train EXP=eod_voc [GPUS=8] [OUT=RUN] [ARGS="key=value ..."]'
+	@echo 'make test      run the tests'
+	@echo 'make lint      run ruff and mypy'
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/edet train demo
+
+# set -f: a list such as data.train=[voc2007:trainval] is not a file pattern.
+train: $(INSTALLED)
+	$(if $(EXP),,$(error Name an experiment, as in `make train EXP=eod_voc`; `$(BIN)/edet list` shows them))
+	set -f; $(BIN)/edet data download --for "$(EXP)" $(ARGS)
+	set -f; exec $(LAUNCH) train "$(EXP)" $(ARGS) $(if $(OUT),--out "$(OUT)")
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,182 @@
+"""An experiment's configuration: typed defaults, then a YAML file, then `key=value` overrides."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
+
+from edet.data.catalog import parse_name
+from edet.data.transforms import InputConfig
+from edet.errors import EdetError, suggest
+from edet.files import read_text
+from edet.models.rcnn.faster_rcnn import FasterRcnnConfig
+from edet.settings import Fraction, Settings
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class DataConfig(Settings):
+    train: tuple[str, ...] = Field(min_length=1)
+    val: tuple[str, ...] = ()  # scored during training; the first picks the best weights
+    test: tuple[str, ...] = ()  # scored once, at the end
+    unknown: tuple[str, ...] = ()  # classes of the training data to hold out as unknown
+
+    @field_validator("train", "val", "test", "unknown", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("train", "val", "test")
+    @classmethod
+    def _names_exist(cls, specs: tuple[str, ...]) -> tuple[str, ...]:
+        for spec in specs:
+            parse_name(spec)
+        return specs
+
+
+class TrainConfig(Settings):
+    steps: PositiveInt = 35_000
+    batch_size: PositiveInt = 16  # over all ranks
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    learning_rate: PositiveFloat = 0.02
+    momentum: Fraction = 0.9
+    weight_decay: NonNegativeFloat = 1e-4
+    warmup: Fraction = 100 / 35_000  # this and the drops are fractions of the run
+    drops: tuple[Fraction, ...] = (21 / 32, 29 / 32)  # each multiplies the learning rate by 0.1
+    clip_norm: PositiveFloat | None = None
+    ema_decay: float | None = Field(None, gt=0, lt=1)
+    evaluations: NonNegativeInt = 7  # times that data.val is scored, evenly spaced
+
+
+class RuntimeConfig(Settings):
+    """How the work is laid out on a machine. These may change when a run resumes."""
+
+    device: str = "auto"
+    precision: Precision = "auto"
+    images_per_pass: PositiveInt = 4  # on each rank; a larger share of the batch is accumulated
+    workers: NonNegativeInt | None = None  # null: none on a CPU, up to 8 a GPU
+    log_every: PositiveInt = 20
+    checkpoint_every: PositiveInt = 500
+
+
+class Config(Settings):
+    description: str = ""
+    seed: int = Field(0, ge=0, lt=2**63)
+    model: FasterRcnnConfig = FasterRcnnConfig()
+    data: DataConfig
+    input: InputConfig = InputConfig()
+    train: TrainConfig = TrainConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+    def overridden(self, overrides: Sequence[str]) -> "Config":
+        return _validate(self.model_dump(mode="json"), overrides, "the overrides")
+
+    def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
+        """For each dotted key that differs, this configuration's value and the other's."""
+        ours, theirs = (dict(_flatten(config.model_dump(mode="json"))) for config in (self, other))
+        return {
+            key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)
+        }
+
+
+def shipped_experiments() -> dict[str, Path]:
+    package = Path(__file__).parent
+    # Inside the package once installed from a wheel; beside it in a checkout.
+    folder = package / "experiments" if (package / "experiments").is_dir() else package.parent / "experiments"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """`experiment` is a shipped name or the path of a YAML file."""
+    path = _find(str(experiment), Path())
+    values = _read(path)
+    if "base" in values:
+        base_path = _find(str(values.pop("base")), path.parent)
+        base = _read(base_path)
+        if "base" in base:
+            if base_path not in shipped_experiments().values():
+                raise EdetError(
+                    f"{path}: its base {base_path} has a base too. Only shipped bases may have one."
+                )
+            base = load_config(base_path).model_dump(mode="json")
+        values = _merge(base, values)
+    return _validate(values, overrides, str(path))
+
+
+def _find(experiment: str, folder: Path) -> Path:
+    shipped = shipped_experiments()
+    if experiment in shipped:
+        return shipped[experiment]
+    if (folder / experiment).is_file():
+        return folder / experiment
+    raise EdetError(
+        f"'{experiment}' is neither a YAML file nor a shipped experiment. {suggest(experiment, shipped)}"
+    )
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise EdetError(f"{origin} is not valid YAML: {error}") from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    values = _parse(read_text(path), str(path))
+    if not isinstance(values, dict):
+        raise EdetError(f"{path} must hold `key: value` lines.")
+    return values
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, new in changes.items():
+        old = base.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            # Another kind of head has other keys, so it starts from its own defaults.
+            other_head = key == "head" and "name" in old and new.get("name", old["name"]) != old["name"]
+            merged[key] = new if other_head else _merge(old, new)
+        else:
+            merged[key] = new
+    return merged
+
+
+def _validate(values: dict[str, Any], overrides: Sequence[str], origin: str) -> Config:
+    changes: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise EdetError(f"'{override}' is not an override. Write key=value, such as train.steps=100.")
+        change = _parse(text, f"'{override}'")
+        for part in reversed(key.strip().split(".")):
+            change = {part: change}
+        changes = _merge(changes, change)
+    try:
+        return Config.model_validate(_merge(values, changes))
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg'].removeprefix('Value error, ')}"
+            for fault in error.errors()
+        ]
+        raise EdetError("\n  ".join([f"Bad configuration in {origin}:", *faults])) from error
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,81 @@
+"""COCO's JSON labels."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edet.data.records import Record, Split
+from edet.errors import EdetError
+from edet.files import read_text
+
+_UNUSED_KEYS = ("segmentation", "keypoints")
+
+
+def read_split(name: str, path: Path, image_folder: Path | None = None) -> Split:
+    """Classes are the file's categories in order of id, whatever those ids are."""
+    try:
+        # Masks are most of train2017's 450 MB; dropping them while parsing saves gigabytes.
+        content = json.loads(read_text(path), object_hook=_without_masks)
+        categories = sorted(content["categories"], key=lambda category: category["id"])
+        if not content["images"]:
+            raise ValueError("it lists no images")
+        for what, values in {
+            "category id": [category["id"] for category in categories],
+            "category name": [category["name"].strip() for category in categories],
+            "image id": [str(image["id"]) for image in content["images"]],
+        }.items():
+            for value, count in Counter(values).most_common(1):
+                if count > 1:
+                    raise ValueError(f"the {what} {value!r} is used {count} times")
+        labels = {category["id"]: index for index, category in enumerate(categories)}
+        objects: dict[Any, list[dict[str, Any]]] = {image["id"]: [] for image in content["images"]}
+        for item in content.get("annotations", []):
+            if item["image_id"] not in objects or item["category_id"] not in labels:
+                ids = f"image_id {item['image_id']!r} and category_id {item['category_id']!r}"
+                raise ValueError(f"an annotation has {ids}, and the file does not list both")
+            objects[item["image_id"]].append(item)
+        folder = image_folder or _find_image_folder(path, [image["file_name"] for image in content["images"]])
+        records = [_record(image, objects[image["id"]], labels, folder, path) for image in content["images"]]
+    except KeyError as error:
+        raise EdetError(f"{path} is not a valid COCO label file: the key {error} is missing") from error
+    except (AttributeError, TypeError, ValueError) as error:
+        raise EdetError(f"{path} is not a valid COCO label file: {error}") from error
+    return Split(name, tuple(category["name"].strip() for category in categories), records)
+
+
+def _without_masks(item: dict[str, Any]) -> dict[str, Any]:
+    for key in _UNUSED_KEYS:
+        item.pop(key, None)
+    return item
+
+
+def _find_image_folder(path: Path, file_names: list[str]) -> Path:
+    """Where labelling tools put the images of the label file `path`. Subsets often reuse file names, so
+    folders named after the file come first."""
+    here, subset = path.parent, path.stem.removeprefix("instances_")
+    named = [parent / subset for parent in (here, here / "images", here.parent, here.parent / "images")]
+    folders = [*named, here, here / "images", here.parent / "images"]
+    return next(
+        (folder for folder in folders if any((folder / name).is_file() for name in file_names[:20])), here
+    )
+
+
+def _record(
+    image: dict[str, Any], objects: list[dict[str, Any]], labels: dict[Any, int], folder: Path, path: Path
+) -> Record:
+    boxes = np.array([item["bbox"] for item in objects], dtype=np.float64).reshape(len(objects), 4)
+    boxes[:, 2:] += boxes[:, :2]
+    return Record(
+        id=str(image["id"]),
+        image=folder / image["file_name"],
+        width=int(image["width"]),
+        height=int(image["height"]),
+        boxes=boxes,
+        labels=np.array([labels[item["category_id"]] for item in objects], dtype=np.int64),
+        difficult=np.zeros(len(objects), dtype=bool),
+        crowd=np.array([int(item.get("iscrowd") or 0) for item in objects], dtype=bool),
+        origin=f"{path} (image {image['file_name']})",
+    )

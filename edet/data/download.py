@@ -1,0 +1,259 @@
+"""Fetching public data into `EDET_DATA`, in its official layout. Only what is missing is fetched."""
+
+import hashlib
+import http.client
+import logging
+import os
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.request import Request, urlopen
+
+from filelock import FileLock
+from torchvision.datasets.voc import DATASET_YEAR_DICT
+from tqdm import tqdm
+
+from edet.data import voc, voc_coco
+from edet.data.catalog import Catalog, is_own_file, parse_name
+from edet.errors import EdetError, MissingDataError
+from edet.files import atomic
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    url: str
+    md5: str | None = None
+
+
+_COCO = "http://images.cocodataset.org"
+_LISTS = (
+    "https://raw.githubusercontent.com/roywang021/EOD/fbb778910370e4fb2b31f5f43b92001b99eb1a5f"
+    "/datasets/voc_coco_ann/ImageSets/Main"
+)
+_LIST_MD5 = {
+    "20": "db5ca233c1c347f1b693767815c2662e",
+    "40": "14231d2c4b68e220dbcc9d9f8b187b7b",
+    "60": "daafc5a71f64686fbf4f508d6380706b",
+    "2500": "fe8b74c4f1d7c8789aec255ef3523579",
+    "5000": "35cb728bd9da3980ec05dc4a73b42d61",
+    "20000": "e4f0687621f7881421c1bdc9d9a9574f",
+}
+SOURCES = {
+    **{
+        f"voc{key}": Source(DATASET_YEAR_DICT[key]["url"], DATASET_YEAR_DICT[key]["md5"])
+        for key in ("2007", "2007-test", "2012")
+    },
+    "coco-labels": Source(
+        f"{_COCO}/annotations/annotations_trainval2017.zip", "f4bbac642086de4f52a3fdda2de5fa2c"
+    ),
+    **{
+        f"coco-{part}": Source(f"{_COCO}/zips/{part}.zip") for part in voc_coco.COCO_PARTS
+    },  # a zip has its own CRCs
+    **{
+        f"list-{name}": Source(f"{_LISTS}/{file}", _LIST_MD5[name])
+        for name, file in voc_coco.PUBLISHED_LISTS.items()
+    },
+}
+_VOC_ARCHIVES = {
+    **{f"voc2007:{split}": "voc2007" for split in ("train", "val", "trainval")},
+    **{f"voc2007:{split}": "voc2007-test" for split in ("test", "small_val", "small_test")},
+    **{f"voc2012:{split}": "voc2012" for split in ("train", "val", "trainval")},
+}
+_WHOLE_SETS = {
+    "voc2007": ("trainval", "test"),
+    "voc2012": ("trainval",),
+    "coco": voc_coco.COCO_PARTS,
+    "voc_coco": tuple(voc_coco.PUBLISHED_LISTS),
+    "shapes": ("train",),
+}
+_TYPICAL_IMAGE_BYTES = 163_000  # train2017 is 19.3 GB in 118,287 images
+_TIMEOUT_SECONDS, _THREADS, _IMAGE_ATTEMPTS = 60, 16, 3
+
+
+def download(names: Iterable[str]) -> None:
+    """Makes each `NAME:SPLIT` readable, images included. A bare NAME stands for all its published splits."""
+    catalog = Catalog()
+    specs = []
+    for name in names:
+        specs += [f"{name}:{split}" for split in _WHOLE_SETS[name]] if name in _WHOLE_SETS else [name]
+    missing = [spec for spec in specs if not _is_complete(catalog, spec)]
+    if not missing:
+        return
+    for spec in missing:
+        _require_public(catalog, spec)
+    catalog.root.mkdir(parents=True, exist_ok=True)
+    with FileLock(catalog.root / ".download.lock"):
+        # Which archives and images a mixed split needs is only known from its list.
+        for spec in missing:
+            name, split = parse_name(spec)
+            if name == "voc_coco" and not (id_list := catalog.id_list(name, split)).exists():
+                log.info("Fetching the list of %s (under 1 MB).", spec)
+                _fetch(SOURCES[f"list-{split}"], id_list)
+        archives = {key: folder for spec in missing for key, folder in _archives_for(catalog, spec).items()}
+        _fetch_archives(archives)
+        _fetch_coco_images(catalog, {path for spec in missing for path in _absent_images(catalog, spec)})
+
+
+def _absent_images(catalog: Catalog, spec: str) -> list[Path]:
+    images = [record.image for record in catalog.read(spec).records]
+    return [image for image in images if isinstance(image, Path) and not image.is_file()]
+
+
+def _is_complete(catalog: Catalog, spec: str) -> bool:
+    try:
+        return not _absent_images(catalog, spec)
+    except MissingDataError:
+        return False
+
+
+def _require_public(catalog: Catalog, spec: str) -> None:
+    name, split = parse_name(spec)
+    if name == "coco":
+        public, detail = (
+            split in voc_coco.COCO_PARTS,
+            "its labels or images" if is_own_file(split) else catalog.coco_labels(split),
+        )
+    else:
+        detail = catalog.id_list(name, split)
+        public = spec in _VOC_ARCHIVES or (
+            name == "voc_coco" and (split in voc_coco.PUBLISHED_LISTS or detail.exists())
+        )
+    if not public:
+        raise EdetError(
+            f"{spec} is incomplete (looked for {detail}), and is not a public split that edet can download."
+        )
+
+
+def _archives_for(catalog: Catalog, spec: str) -> dict[str, Path]:
+    """The keys of `SOURCES` that an incomplete split needs, each with the folder to unpack it in."""
+    name, split = parse_name(spec)
+    if spec in _VOC_ARCHIVES:
+        return {_VOC_ARCHIVES[spec]: catalog.root}
+    archives, coco = {}, catalog.root / "coco"
+    parts = [split] if name == "coco" else voc_coco.COCO_PARTS
+    if not all(catalog.coco_labels(part).exists() for part in parts):
+        archives["coco-labels"] = coco
+    if name == "coco":
+        if not (coco / split).is_dir():  # a folder that is partly there is filled image by image
+            archives[f"coco-{split}"] = coco
+        return archives
+    ids = voc.read_ids(catalog.id_list(name, split))
+    folder = catalog.voc_folder("voc2007")
+    voc_files = [
+        file
+        for image_id in ids
+        if not voc_coco.is_coco_id(image_id)
+        for file in voc.files_of(folder, image_id)
+    ]
+    if not all(file.exists() for file in voc_files):
+        archives["voc2007-test"] = catalog.root
+    return (
+        archives
+        if any(map(voc_coco.is_coco_id, ids))
+        else {k: v for k, v in archives.items() if k != "coco-labels"}
+    )
+
+
+def _fetch_archives(archives: dict[str, Path]) -> None:
+    sizes = {key: _remote_size(SOURCES[key].url) for key in archives}
+    for key, folder in archives.items():
+        log.info("To download: %s, %s, into %s", _located(SOURCES[key].url), _size_text(sizes[key]), folder)
+    for key, folder in archives.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
+            archive = Path(scratch) / SOURCES[key].url.rpartition("/")[2]
+            with tqdm(desc=archive.name, total=sizes[key], unit="B", unit_scale=True) as bar:
+                _fetch(SOURCES[key], archive, bar.update)
+            _unpack(archive, folder)
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Files appear whole or not at all, and never replace one that is there."""
+    staging = archive.with_name("unpacked")
+    try:
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(staging)
+        else:
+            shutil.unpack_archive(archive, staging, filter="data")
+    except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile) as error:
+        raise EdetError(f"Could not unpack {archive.name}: {error}") from error
+    for file in [path for path in staging.rglob("*") if path.is_file()]:
+        target = folder / file.relative_to(staging)
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(target)
+
+
+def _fetch_coco_images(catalog: Catalog, paths: set[Path]) -> None:
+    coco = catalog.root / "coco"
+    if strays := [path for path in paths if path.parent.parent != coco]:
+        raise EdetError(f"The downloaded data lacks {strays[0]}.")
+    if not paths:
+        return
+    log.info(
+        "To download: %s COCO images, about %s, into %s",
+        f"{len(paths):,}",
+        _size_text(len(paths) * _TYPICAL_IMAGE_BYTES),
+        coco,
+    )
+
+    def fetch_image(path: Path) -> None:
+        for attempts_left in reversed(range(_IMAGE_ATTEMPTS)):  # among thousands of requests a few do fail
+            try:
+                return _fetch(Source(f"{_COCO}/{path.parent.name}/{path.name}"), path)
+            except EdetError:
+                if not attempts_left:
+                    raise
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for _ in tqdm(pool.map(fetch_image, sorted(paths)), desc="COCO images", total=len(paths)):
+            pass
+
+
+def _located(url: str) -> str:
+    """With EDET_MIRROR set, `http://host/path` is fetched from `MIRROR/host/path`."""
+    mirror = os.environ.get("EDET_MIRROR")
+    return f"{mirror.rstrip('/')}/{url.partition('://')[2]}" if mirror else url
+
+
+def _failure(url: str, cause: object) -> EdetError:
+    return EdetError(
+        f"Could not download {_located(url)}: {cause}. Run the command again; finished files are kept."
+    )
+
+
+def _remote_size(url: str) -> int | None:
+    try:
+        with urlopen(Request(_located(url), method="HEAD"), timeout=_TIMEOUT_SECONDS) as response:
+            return int(response.headers.get("Content-Length", 0)) or None
+    except (OSError, http.client.HTTPException) as error:
+        raise _failure(url, error) from error
+
+
+def _size_text(size: int | None) -> str:
+    return "size not given by the server" if size is None else tqdm.format_sizeof(size, "B")
+
+
+def _fetch(source: Source, path: Path, advance: Callable[[int], Any] = lambda _: None) -> None:
+    digest = hashlib.md5(usedforsecurity=False)
+    try:
+        with urlopen(_located(source.url), timeout=_TIMEOUT_SECONDS) as response, atomic(path) as scratch:
+            with scratch.open("wb") as file:
+                while block := response.read(2**20):
+                    digest.update(block)
+                    advance(file.write(block))
+            if response.length:
+                raise _failure(source.url, "the connection closed early")
+            if source.md5 not in (None, digest.hexdigest()):
+                raise _failure(source.url, "its checksum is not the published one")
+    except (OSError, http.client.HTTPException) as error:
+        raise _failure(source.url, error) from error

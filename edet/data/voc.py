@@ -1,0 +1,78 @@
+"""PASCAL VOC's layout and XML labels."""
+
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from edet.data.records import Record, Split, find_class
+from edet.errors import EdetError, suggest
+from edet.files import read_text
+from edet.structures import UNKNOWN
+
+CLASSES = (
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable"),
+    *("dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
+)
+
+
+def read_ids(path: Path) -> list[str]:
+    """An id list, one a line. Ids stay strings: `000009` and `000000000009` are different images."""
+    ids = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    if not ids:
+        raise EdetError(f"{path} lists no images.")
+    for image_id, count in Counter(ids).most_common(1):
+        if count > 1:
+            raise EdetError(f"{path} lists the image {image_id} {count} times.")
+    return ids
+
+
+def read_split(name: str, folder: Path, id_list: Path, eleven_point: bool) -> Split:
+    return Split(
+        name, CLASSES, [read_record(folder, image_id) for image_id in read_ids(id_list)], eleven_point
+    )
+
+
+def files_of(folder: Path, image_id: str) -> tuple[Path, Path]:
+    """The label file and the image."""
+    return folder / "Annotations" / f"{image_id}.xml", folder / "JPEGImages" / f"{image_id}.jpg"
+
+
+def read_record(folder: Path, image_id: str) -> Record:
+    path, image = files_of(folder, image_id)
+    try:
+        root = ElementTree.parse(path).getroot()
+        objects = root.findall("object")  # direct children only, here and below: a <part> is not an object
+        corners = [
+            [_number(item, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")] for item in objects
+        ]
+        return Record(
+            id=image_id,
+            image=image,
+            width=int(_number(root, "size/width")),
+            height=int(_number(root, "size/height")),
+            boxes=np.array(corners).reshape(-1, 4) - (1, 1, 0, 0),  # VOC counts from 1, and inclusively
+            labels=np.array([_label(item.findtext("name", "")) for item in objects], dtype=np.int64),
+            difficult=np.array(
+                [int(item.findtext("difficult", "").strip() or 0) for item in objects], dtype=bool
+            ),
+            crowd=np.zeros(len(objects), dtype=bool),
+            origin=str(path),
+        )
+    except (ElementTree.ParseError, ValueError) as error:
+        raise EdetError(f"{path} is not a valid VOC label file: {error}") from error
+
+
+def _number(element: ElementTree.Element, tag: str) -> float:
+    text = element.findtext(tag)
+    if text is None:
+        raise ValueError(f"<{tag}> is missing")
+    return float(text)
+
+
+def _label(name: str) -> int:
+    label = find_class(name, CLASSES)
+    if label == UNKNOWN:
+        raise ValueError(f"'{name}' is not a VOC class. {suggest(name, CLASSES)}")
+    return label

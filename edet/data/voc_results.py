@@ -1,0 +1,121 @@
+"""The VOC devkit's result format: one file a class, with lines of `image score x1 y1 x2 y2`."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import numpy as np
+
+from edet.data.records import Split, find_class
+from edet.errors import EdetError, suggest
+from edet.files import read_text, write_text
+from edet.metrics.boxes import Results
+from edet.structures import UNKNOWN, UNKNOWN_NAME
+
+log = logging.getLogger(__name__)
+
+_ONE_BASED = (1, 1, 0, 0)
+_CLASS_LIST = "classes.json"  # ours, and optional: the classes that the model knew
+_DEVKIT_PREFIX = re.compile(r"^comp\d+_det_[a-z]+_")
+
+
+def write_results(folder: Path, results: Results, split: Split) -> None:
+    write_text(folder / _CLASS_LIST, json.dumps(split.classes))
+    for label, name in [*enumerate(split.classes), (UNKNOWN, UNKNOWN_NAME)]:
+        chosen = results.labels == label
+        rows = np.column_stack([results.scores[chosen], results.boxes[chosen] + _ONE_BASED]).tolist()
+        # Not rounded as the devkit does, which would tie scores and move the figures.
+        lines = [
+            f"{split.records[image].id} {' '.join(f'{value:.9g}' for value in row)}\n"
+            for image, row in zip(results.images[chosen], rows, strict=True)
+        ]
+        write_text(folder / f"{quote(name, safe=' ')}.txt", "".join(lines))
+
+
+def known_classes(folder: Path, split: Split) -> tuple[str, ...]:
+    """The classes that the results' model knew: those that edet saved with them, or else the split's."""
+    if not (folder / _CLASS_LIST).is_file():
+        return tuple(name for name in split.classes if name.casefold() != UNKNOWN_NAME)
+    try:
+        return tuple(map(str, json.loads(read_text(folder / _CLASS_LIST))))
+    except (TypeError, ValueError) as error:
+        raise EdetError(f"{folder / _CLASS_LIST} must be a JSON list of class names: {error}") from error
+
+
+def read_results(folder: Path, split: Split) -> Results:
+    files = _class_files(folder, split.classes)
+    image_numbers = {record.id: number for number, record in enumerate(split.records)}
+    ids, labels, tables = [], [], []
+    for label, path in files.items():
+        file_ids, table = _read_file(path)
+        ids += file_ids
+        labels += [label] * len(table)
+        tables.append(table)
+    images = np.array([image_numbers.get(image_id, -1) for image_id in ids], dtype=np.int64)
+    inside, table = images >= 0, np.concatenate(tables)
+    if not inside.all():
+        strays = (
+            f"{np.sum(~inside):,} of {len(ids):,} detections in {folder} are on images outside {split.name}"
+        )
+        if not inside.any():
+            raise EdetError(
+                f"{strays}. Their ids look like '{ids[0]}', and the split's like '{split.records[0].id}'."
+            )
+        log.warning("%s (such as '%s'), and are left out.", strays, ids[inside.argmin()])
+    return Results(
+        images[inside],
+        np.array(labels, dtype=np.int64)[inside],
+        table[inside, 1:] - _ONE_BASED,
+        table[inside, 0],
+    )
+
+
+def _class_files(folder: Path, classes: tuple[str, ...]) -> dict[int, Path]:
+    paths = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == ".txt")
+    if not paths:
+        raise EdetError(
+            f"{folder} is not a folder of result files. It needs CLASS.txt for each class, and unknown.txt."
+        )
+    names, files = (*classes, UNKNOWN_NAME), dict[int, Path]()
+    for path in paths:
+        name = _DEVKIT_PREFIX.sub("", unquote(path.stem))
+        index = find_class(name, names)
+        if index == UNKNOWN:
+            # OpenDet's evaluator leaves a blank file for each of its unused outputs.
+            if read_text(path).strip():
+                raise EdetError(f"{path} is named after no known class. {suggest(name, names)}")
+            continue
+        label = UNKNOWN if index == len(classes) else index
+        if files.setdefault(label, path) != path:
+            raise EdetError(f"{files[label]} and {path} are results for the same class.")
+    if not files:
+        raise EdetError(f"No file in {folder} is named after one of the classes: {', '.join(names)}.")
+    if absent := [name for label, name in enumerate(classes) if label not in files]:
+        log.warning("%s has no file for %s, which counts as no detections.", folder, ", ".join(absent))
+    return files
+
+
+def _read_file(path: Path) -> tuple[list[str], np.ndarray]:
+    """Image ids, and [N, 5] scores and corners."""
+    ids, rows = [], []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            image_id, score, x1, y1, x2, y2 = line.strip().rsplit(maxsplit=5)
+            rows.append((number, float(score), float(x1), float(y1), float(x2), float(y2)))
+        except ValueError as error:
+            raise EdetError(
+                f"{path}, line {number}: expected `image score x1 y1 x2 y2`, not '{line[:100]}'."
+            ) from error
+        ids.append(image_id)
+    table = np.array(rows).reshape(-1, 6)
+    # In inclusive pixels, a box under one pixel wide ends up to 1 before it starts; rounding adds a little.
+    bad = ~np.isfinite(table).all(1) | (table[:, 4:] < table[:, 2:4] - 1.5).any(1)
+    if bad.any():
+        raise EdetError(
+            f"{path}, line {int(table[bad][0, 0])}: the numbers must be finite, and the box x1 y1 x2 y2."
+        )
+    return ids, table[:, 1:]

@@ -1,0 +1,1 @@
+"""Training, evaluation and run folders, for every model alike."""

@@ -1,0 +1,100 @@
+"""A trained model with its resizing: images in, detections in their own pixels out."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from edet.config import Config
+from edet.data.images import ImageSource, load_image
+from edet.data.transforms import Sample, Size, collate, make_sample
+from edet.engine.devices import autocast, choose_device, choose_dtype
+from edet.engine.run import Run
+from edet.errors import EdetError
+from edet.models.detector import Detector
+from edet.structures import Detections
+
+_WINDOW = 32  # images held in memory at once
+_DECODING_THREADS = 4
+
+
+class Predictor:
+    def __init__(self, model: Detector, config: Config, device: torch.device) -> None:
+        self.model, self.config, self.device = model, config, device
+        self.dtype = choose_dtype(config.runtime.precision, device)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.model.classes
+
+    def predict(
+        self, images: Iterable[ImageSource] | ImageSource, min_score: float = 0.0
+    ) -> list[Detections]:
+        """One `Detections` an image, on the CPU. Takes paths, PIL images, [H, W, C] arrays and [C, H, W] tensors."""
+        one_array = isinstance(images, np.ndarray | torch.Tensor) and images.ndim < 4
+        many = [images] if one_array or isinstance(images, str | Path | Image.Image) else images
+        return [found[found.scores >= min_score] for found in self.stream(many)]  # type: ignore[arg-type]
+
+    def stream(self, images: Iterable[ImageSource]) -> Iterator[Detections]:
+        """Like `predict`, in constant memory."""
+        remaining = iter(images)
+        with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+            while window := list(islice(remaining, _WINDOW)):
+                # Files decode in parallel; a caller's lazy PIL image may be given twice and is not thread-safe.
+                sources = [load_image(item) if isinstance(item, Image.Image) else item for item in window]
+                yield from self._predict_window(list(pool.map(self._prepare, sources)))
+
+    def _prepare(self, source: ImageSource) -> tuple[Sample, Size]:
+        image, settings = load_image(source), self.config.input
+        size = image.height, image.width
+        return make_sample(image, settings.resized(*size, settings.test_short_side)), size
+
+    @torch.no_grad()
+    def _predict_window(self, prepared: list[tuple[Sample, Size]]) -> list[Detections]:
+        # An image is padded to its own bucket, so its detections do not depend on its neighbours.
+        by_canvas = defaultdict(list)
+        for place, (sample, _) in enumerate(prepared):
+            by_canvas[self.config.input.canvas([sample.size])].append(place)
+        results, per_pass = {}, self.config.runtime.images_per_pass
+        for canvas, places in by_canvas.items():
+            for first in range(0, len(places), per_pass):
+                chosen = places[first : first + per_pass]
+                batch = collate([prepared[place][0] for place in chosen], canvas).to(self.device)
+                with autocast(self.device, self.dtype):
+                    results.update(zip(chosen, self.model.predict(batch), strict=True))
+        return [_rescaled(results[place], sample.size, size) for place, (sample, size) in enumerate(prepared)]
+
+
+def _rescaled(found: Detections, resized: Size, original: Size) -> Detections:
+    before, after = (torch.tensor([width, height] * 2) for height, width in (resized, original))
+    return replace(found, boxes=found.boxes / before * after)
+
+
+def load(
+    run: str | Path, device: str = "auto", best: bool = False, overrides: Sequence[str] = ()
+) -> Predictor:
+    """Opens a run folder to predict with.
+
+    `best` takes the weights that scored best on validation, in place of the final ones. `overrides` change
+    test-time settings, such as `model.head.foreground_threshold=0.05`.
+    """
+    opened, where = Run.open(run), choose_device(device)
+    # The precision that suited the training machine may not exist on this one; fp32 always does.
+    portable = [] if opened.config.runtime.precision == "fp32" else ["runtime.precision=auto"]
+    config = opened.config.overridden([*portable, *overrides])
+    weights = opened.load_weights(best)
+    with torch.random.fork_rng(
+        devices=[]
+    ):  # initial weights are thrown away, so leave the caller's generator be
+        model = config.model.build(opened.classes)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise EdetError(f"The weights in {run} do not fit its configuration: {error}") from error
+    return Predictor(model.to(where, memory_format=torch.channels_last).eval(), config, where)  # type: ignore[call-overload]

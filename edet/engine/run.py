@@ -1,0 +1,130 @@
+"""The run folder. It stands alone, every write is atomic, and opening it runs no code."""
+
+import json
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from edet.config import Config, load_config
+from edet.errors import EdetError
+from edet.files import atomic, read_text, write_text
+
+FORMAT = 1
+_MANIFEST, _CONFIG, _CHECKPOINT, _LOCK = "run.json", "config.yaml", "checkpoint.pt", ".lock"
+# None of these changes what is learnt, so a run may resume with other values.
+_FREE_KEYS = ("description", "runtime.", "data.test")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: Config
+    classes: tuple[str, ...]
+
+    @classmethod
+    def open(cls, folder: str | Path) -> Self:
+        path = Path(folder) / _MANIFEST
+        if not path.is_file():
+            raise EdetError(f"{folder} is not a run folder: it has no {_MANIFEST}. `edet train` makes one.")
+        try:
+            manifest = json.loads(read_text(path))
+            if manifest["format"] != FORMAT:
+                raise EdetError(
+                    f"{folder} has run format {manifest['format']}, and this edet reads {FORMAT}. Upgrade edet."
+                )
+            classes = tuple(manifest["classes"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise EdetError(f"{path} is damaged: {error!r}") from error
+        return cls(Path(folder), load_config(path.with_name(_CONFIG)), classes)
+
+    def refuse_if_taken(self) -> None:
+        """Raises if writing this run would overwrite another run, or the user's own files."""
+        if not self.folder.exists():
+            return
+        if not (self.folder / _MANIFEST).exists():
+            if any(not entry.name.startswith(".") for entry in self.folder.iterdir()):
+                raise EdetError(f"{self.folder} is not empty and is not a run. Choose another --out.")
+            return
+        if not any((self.folder / name).exists() for name in (_CHECKPOINT, self._weights_path().name)):
+            return  # an earlier attempt ended before it had anything to keep
+        stored = Run.open(self.folder)
+        changes = stored.config.differences(self.config)
+        if stored.classes != self.classes:
+            changes["classes"] = list(stored.classes), list(self.classes)
+        lines = [
+            f"{key}: {old} there, {new} here"
+            for key, (old, new) in changes.items()
+            if not key.startswith(_FREE_KEYS)
+        ]
+        if lines:
+            raise EdetError(
+                "\n  ".join(
+                    [f"{self.folder} holds a run with another configuration. Choose another --out.", *lines]
+                )
+            )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Creates the folder or takes it over to resume, and keeps other commands from training into it."""
+        self.refuse_if_taken()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / _LOCK).acquire(timeout=0)
+        except Timeout as error:
+            raise EdetError(f"Another command is training into {self.folder}.") from error
+        with lock:
+            write_text(
+                self.folder / _MANIFEST, json.dumps({"format": FORMAT, "classes": self.classes}, indent=1)
+            )
+            write_text(self.folder / _CONFIG, self.config.to_yaml())
+            yield
+
+    @property
+    def finished(self) -> bool:
+        return self._weights_path().exists()
+
+    def save_weights(self, weights: dict[str, Tensor], best: bool = False) -> None:
+        with atomic(self._weights_path(best)) as scratch:
+            scratch.write_bytes(
+                safetensors.torch.save({key: value.cpu().contiguous() for key, value in weights.items()})
+            )
+
+    def load_weights(self, best: bool = False) -> dict[str, Tensor]:
+        path = self._weights_path(best)
+        if not path.exists():
+            cause = (
+                "no validation split was scored"
+                if best
+                else "training has not ended. Run its `edet train` again"
+            )
+            raise EdetError(f"{self.folder} has no {path.name}: {cause}.")
+        try:
+            return safetensors.torch.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise EdetError(f"{path} is damaged: {error}") from error
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        with atomic(self.folder / _CHECKPOINT) as scratch:
+            torch.save(state, scratch)
+
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        path = self.folder / _CHECKPOINT
+        if not path.exists():
+            return None
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
+            raise EdetError(
+                f"{path} is damaged or is no checkpoint. Restore it, or delete it to start again."
+            ) from error
+
+    def _weights_path(self, best: bool = False) -> Path:
+        return self.folder / ("best.safetensors" if best else "weights.safetensors")

@@ -1,0 +1,116 @@
+"""A run from start to end: check the data, start or resume, train, and test."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+from edet import distributed
+from edet.config import Config, DataConfig, load_config
+from edet.data.catalog import Catalog
+from edet.data.checks import describe, read_checked
+from edet.data.records import Record, Split, find_class
+from edet.data.stream import TrainingStream
+from edet.engine.devices import choose_device, choose_dtype, process_group
+from edet.engine.evaluation import score_model
+from edet.engine.learner import Learner
+from edet.engine.loop import Loop
+from edet.engine.predictor import Predictor
+from edet.engine.run import Run
+from edet.errors import EdetError, suggest
+from edet.report.tables import Scores
+from edet.structures import UNKNOWN, UNKNOWN_NAME
+
+log = logging.getLogger(__name__)
+
+
+def train(experiment: str | Path, overrides: Sequence[str] = (), out: str | Path | None = None) -> Path:
+    """Trains a shipped experiment or a YAML file, or resumes it. Returns the run folder, `runs/NAME` by default."""
+    return train_and_test(experiment, overrides, out)[0]
+
+
+def train_and_test(
+    experiment: str | Path, overrides: Sequence[str], out: str | Path | None
+) -> tuple[Path, list[Scores]]:
+    config = load_config(experiment, overrides)
+    folder = Path(out) if out else Path("runs") / Path(experiment).stem
+    device = choose_device(config.runtime.device)
+    with process_group(device):
+        if config.train.batch_size < distributed.world_size():
+            raise EdetError(
+                f"train.batch_size={config.train.batch_size} is too small for {distributed.world_size()} ranks."
+            )
+        classes, records, validation, test = _read_data(config.data)
+        run = Run(folder, config, classes)
+        with run.claimed() if distributed.is_main() else nullcontext():
+            learner = _start_or_resume(run, device)
+            if learner.steps_done < config.train.steps:
+                Loop(run, learner, _stream(records, config), validation).run_to_end()
+            if distributed.is_main() and not run.finished:
+                run.save_weights(learner.result.state_dict())
+            log.info("Training has ended. The run is in %s", folder)
+            for buffer in learner.result.buffers():
+                distributed.copy_from_main(buffer)
+            predictor = Predictor(learner.result.eval(), config, device)
+            return folder, score_model(predictor, test, folder / "eval") if test else []
+
+
+def _read_data(config: DataConfig) -> tuple[tuple[str, ...], list[Record], list[Split], list[Split]]:
+    """The known classes, training records, and validation and test splits. Only training data must be there."""
+    catalog = Catalog()
+    splits = read_checked(catalog, config.train)
+    names = splits[0].classes
+    for split in splits[1:]:
+        names += tuple(name for name in split.classes if find_class(name, names) == UNKNOWN)
+    for name in config.unknown:
+        if find_class(name, names) == UNKNOWN:
+            raise EdetError(
+                f"data.unknown names '{name}', which is no class of the training data. {suggest(name, names)}"
+            )
+    classes = tuple(name for name in names if find_class(name, (*config.unknown, UNKNOWN_NAME)) == UNKNOWN)
+    records = [record for split in splits for record in split.with_classes(classes).records]
+    if not any(record.trainable.any() for record in records):
+        raise EdetError(f"{', '.join(config.train)} has no objects of known classes to train on.")
+    log.info("Training on %s", describe(records, classes))
+    validation, test = (
+        read_checked(catalog, specs, skip_missing=True) for specs in (config.val, config.test)
+    )
+    return classes, records, validation, test
+
+
+def _start_or_resume(run: Run, device: torch.device) -> Learner:
+    """Only the first rank reads files, so the nodes need not share the run folder."""
+    config, main = run.config, distributed.is_main()
+    weights = distributed.value_of_main(run.load_weights() if main and run.finished else None)
+    checkpoint = distributed.value_of_main(run.load_checkpoint() if main and weights is None else None)
+    starting = main and weights is None and checkpoint is None
+
+    torch.manual_seed(config.seed)
+    model = config.model.build(run.classes, load_pretrained=starting and config.model.weights is None)
+    if starting and config.model.weights is not None:
+        earlier = Run.open(config.model.weights)
+        try:
+            model.start_from(earlier.load_weights(), earlier.classes)
+        except RuntimeError as error:
+            raise EdetError(f"model.weights={earlier.folder} is another architecture: {error}") from error
+    dtype = choose_dtype(config.runtime.precision, device)
+    learner = Learner(model, config.train, device, dtype)
+    if weights is not None:
+        learner.result.load_state_dict(weights)
+        learner.steps_done = config.train.steps
+    elif checkpoint is not None:
+        learner.load_state_dict(checkpoint)
+        log.info("Resuming from step %d.", learner.steps_done)
+    log.info(
+        "Running on %d × %s in %s.", distributed.world_size(), device.type, str(dtype).removeprefix("torch.")
+    )
+    return learner
+
+
+def _stream(records: list[Record], config: Config) -> TrainingStream:
+    sizes = config.train.batch_size, config.runtime.images_per_pass
+    return TrainingStream(
+        records, config.input, config.seed, *sizes, distributed.rank(), distributed.world_size()
+    )

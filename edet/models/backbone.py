@@ -1,0 +1,124 @@
+"""Any timm feature extractor, as maps at strides 4, 8, 16 and 32."""
+
+import math
+from itertools import pairwise
+
+import timm
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeInt
+from timm.layers import freeze_batch_norm_2d
+from timm.models.resnet import BasicBlock, Bottleneck
+from torch import Tensor, nn
+
+from edet.errors import EdetError
+from edet.models.layers import FoldedConv2d
+from edet.settings import Settings
+from edet.structures import Batch
+
+STRIDES = (4, 8, 16, 32)
+
+
+class BackboneConfig(Settings):
+    name: str = "resnet50.tv_in1k"
+    pretrained: bool = True
+    frozen_norms: bool = True
+    frozen_stride: NonNegativeInt = 0  # layers up to this stride do not train: 4 is the stem and first stage
+    options: dict[str, bool | int | float | list[int]] = {}  # passed to timm.create_model
+
+
+class Backbone(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: BackboneConfig, load_pretrained: bool) -> None:
+        super().__init__()
+        self.trunk = _create(config, pretrained=config.pretrained and load_pretrained)
+        statistics = timm.data.resolve_model_data_config(self.trunk)
+        self.register_buffer("mean", 255 * torch.tensor(statistics["mean"]).view(3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(statistics["std"]).view(3, 1, 1))
+
+        info = self.trunk.feature_info
+        assert isinstance(info, timm.models.FeatureInfo)
+        reductions, channels = info.get("reduction"), info.get("num_chs")
+        # For each stride, the deepest map that comes nearest to it. A plain ViT gives its last map to all.
+        deepest_first = range(len(reductions) - 1, -1, -1)
+        self.taps = [min(deepest_first, key=lambda i: abs(math.log(reductions[i] / s))) for s in STRIDES]
+        self.channels: list[int] = [channels[tap] for tap in self.taps]
+
+        if config.frozen_norms:
+            _freeze_norms(self.trunk)
+        self._freeze_layers(config, [reductions[tap] for tap in self.taps])
+
+    def forward(self, batch: Batch) -> list[Tensor]:
+        """One [B, C, H / stride, W / stride] per stride."""
+        height, width = batch.images.shape[2:]
+        rows = torch.arange(height, device=self.mean.device)[:, None] < batch.sizes[:, 0, None, None, None]
+        columns = torch.arange(width, device=self.mean.device) < batch.sizes[:, 1, None, None, None]
+        pixels = ((batch.images - self.mean) / self.std).masked_fill_(~(rows & columns), 0)
+        return self._maps(pixels.contiguous(memory_format=torch.channels_last))
+
+    def _maps(self, pixels: Tensor) -> list[Tensor]:
+        features = self.trunk(pixels)
+        maps = []
+        for tap, stride in zip(self.taps, STRIDES, strict=True):
+            level = features[tap]
+            if getattr(self.trunk, "output_fmt", None) == "NHWC":
+                level = level.permute(0, 3, 1, 2)
+            shape = (pixels.shape[2] // stride, pixels.shape[3] // stride)
+            maps.append(level if level.shape[2:] == shape else F.interpolate(level, shape, mode="bilinear"))
+        return maps
+
+    @torch.enable_grad()
+    def _freeze_layers(self, config: BackboneConfig, reductions: list[int]) -> None:
+        """Freezes what feeds the early maps, and what feeds none (DDP needs a gradient for all the rest).
+
+        Autograd says which parameters those are, since every family names its layers differently.
+        """
+        self.trunk.eval()
+        try:
+            maps = self._maps(torch.zeros(1, 3, 64, 96))
+        except (AssertionError, RuntimeError) as error:
+            raise EdetError(
+                f"The backbone {config.name} does not take images of any size ({error}). Allow that in "
+                "model.backbone.options: {dynamic_img_size: true} for a ViT, {strict_img_size: false} for a Swin."
+            ) from error
+        self.trunk.train()
+        early = [
+            level
+            for level, reduction in zip(maps, reductions, strict=True)
+            if reduction <= config.frozen_stride
+        ]
+        trainable = _parameters_behind(maps) - _parameters_behind(early)
+        for parameter in self.trunk.parameters():
+            parameter.requires_grad_(parameter in trainable)
+
+
+def _create(config: BackboneConfig, pretrained: bool) -> nn.Module:
+    try:
+        return timm.create_model(config.name, pretrained=pretrained, features_only=True, **config.options)  # type: ignore[arg-type]
+    except Exception as error:  # timm and the hub client raise many kinds
+        what = "backbone and its pretrained weights" if pretrained else "backbone"
+        raise EdetError(f"Could not get the timm {what} '{config.name}': {error}") from error
+
+
+def _parameters_behind(outputs: list[Tensor]) -> set[Tensor]:
+    pending = [output.grad_fn for output in outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(source for source, _ in node.next_functions)
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def _freeze_norms(trunk: nn.Module) -> None:
+    # Only in ResNets do we know that a norm declared after a convolution is the one reader of its output.
+    if any(isinstance(module, BasicBlock | Bottleneck) for module in trunk.modules()):
+        for parent in list(trunk.modules()):
+            for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
+                if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is nn.BatchNorm2d:
+                    setattr(parent, conv_name, FoldedConv2d(conv, norm))
+                    setattr(parent, norm_name, nn.Identity())
+    freeze_batch_norm_2d(trunk)

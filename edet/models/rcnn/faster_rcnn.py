@@ -1,0 +1,104 @@
+"""The detector: backbone, pyramid, proposals, and separate towers for class and box."""
+
+import logging
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny
+from torch import Tensor, nn
+
+from edet.evidential import Float32Linear
+from edet.models.backbone import STRIDES, Backbone, BackboneConfig
+from edet.models.detector import Detector
+from edet.models.layers import fan_in_initialized
+from edet.models.rcnn.fpn import FeaturePyramid
+from edet.models.rcnn.heads import HeadConfig, parse_head_config
+from edet.models.rcnn.postprocess import PostprocessConfig, select_detections
+from edet.models.rcnn.rois import RoiConfig, sample_rois
+from edet.models.rcnn.rpn import RegionProposalNetwork, RpnConfig
+from edet.ops.boxes import clip, decode, encode, has_area
+from edet.ops.pyramid import Pyramid
+from edet.settings import Settings
+from edet.structures import Batch, Detections
+
+log = logging.getLogger(__name__)
+
+_DELTA_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
+
+
+class FasterRcnnConfig(Settings):
+    detector: Literal["faster_rcnn"] = "faster_rcnn"
+    weights: str | None = None  # an earlier run to fine-tune
+    backbone: BackboneConfig = BackboneConfig()
+    fpn_width: PositiveInt = 256
+    rpn: RpnConfig = RpnConfig()
+    roi: RoiConfig = RoiConfig()
+    head: Annotated[SerializeAsAny[HeadConfig], BeforeValidator(parse_head_config)] = Field(
+        default_factory=lambda: parse_head_config({})
+    )
+    postprocess: PostprocessConfig = PostprocessConfig()
+
+    def build(self, classes: tuple[str, ...], load_pretrained: bool = False) -> Detector:
+        return FasterRcnn(self, classes, load_pretrained)
+
+
+def _tower(in_features: int, width: int) -> nn.Module:
+    first, second = (fan_in_initialized(nn.Linear(inputs, width)) for inputs in (in_features, width))
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
+
+
+class FasterRcnn(Detector):
+    def __init__(self, config: FasterRcnnConfig, classes: tuple[str, ...], load_pretrained: bool) -> None:
+        super().__init__(classes)
+        self.config = config
+        self.backbone = Backbone(config.backbone, load_pretrained)
+        self.fpn = FeaturePyramid(self.backbone.channels, config.fpn_width)
+        self.rpn = RegionProposalNetwork(config.rpn, config.fpn_width)
+        pooled_width, width = config.fpn_width * config.roi.pool_size**2, config.roi.tower_width
+        self.class_tower = _tower(pooled_width, width)
+        self.box_tower = _tower(pooled_width, width)
+        self.box_deltas = Float32Linear(width, 4, std=0.001)  # one box for all classes, unknown included
+        self.head = config.head.build(width, len(classes))
+
+    def loss(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+        pyramid = self.fpn(self.backbone(batch))
+        proposals = self.rpn.propose(pyramid, batch.sizes, self.config.rpn.train_candidates)
+        rois = sample_rois(proposals, batch, self.config.roi, background=len(self.classes))
+        pooled = self._pool(pyramid, rois.boxes)
+
+        first = (slice(None), slice(rois.foreground_slots))  # only foreground has a box loss
+        deltas = self.box_deltas(self.box_tower(pooled[first]))
+        box_error = (deltas - encode(rois.objects[first], rois.boxes[first], _DELTA_WEIGHTS)).abs().sum(-1)
+        return {
+            **self.rpn.loss(pyramid, batch),
+            "box": rois.mean(box_error * rois.foreground[first]),
+            **self.head.loss(self.class_tower(pooled), rois, progress),
+        }
+
+    def predict(self, batch: Batch) -> list[Detections]:
+        pyramid = self.fpn(self.backbone(batch))
+        proposals = self.rpn.propose(pyramid, batch.sizes, self.config.rpn.test_candidates)
+        pooled = self._pool(pyramid, proposals.boxes)
+        deltas = self.box_deltas(self.box_tower(pooled))
+        boxes = clip(decode(deltas, proposals.boxes, _DELTA_WEIGHTS), batch.sizes)
+        scores = self.head.score(self.class_tower(pooled))
+        return select_detections(
+            boxes, proposals.filled & has_area(boxes), scores, self.config.postprocess, self.classes
+        )
+
+    def finish_step(self) -> None:
+        self.head.finish_step()
+
+    def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...]) -> None:
+        def head_shapes(state: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+            return {key: tuple(value.shape) for key, value in state.items() if key.startswith("head.")}
+
+        own = self.state_dict()
+        if classes != self.classes or head_shapes(weights) != head_shapes(own):
+            log.info("The classes or the kind of head differ from model.weights, so the head starts afresh.")
+            body = {key: value for key, value in weights.items() if key not in head_shapes(weights)}
+            weights = body | {key: own[key] for key in head_shapes(own)}
+        self.load_state_dict(weights)
+
+    def _pool(self, pyramid: Pyramid, boxes: Tensor) -> Tensor:
+        """boxes [B, R, 4] to [B, R, size² × width], from P2–P5."""
+        return pyramid.roi_align(boxes, self.config.roi.pool_size, levels=len(STRIDES)).flatten(2)

@@ -1,0 +1,64 @@
+"""Classification heads. Each module here is one method, and `model.head.name` picks it by file name.
+
+A module defines `Config`, a `HeadConfig` whose `build` returns its `Head`.
+"""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+
+from edet.errors import suggest
+from edet.evidential import CosineLinear
+from edet.models.rcnn.rois import SampledRois
+from edet.settings import Settings
+
+
+@dataclass(frozen=True)
+class RoiScores:
+    known: Tensor  # [B, R, C] class probabilities
+    unknown: Tensor  # [B, R] in [0, 1], the RoI's score if it ends up unknown
+    rejected: Tensor  # bool [B, R]: a known detection from this RoI becomes unknown
+    discovered: Tensor  # bool [B, R]: the RoI is an unknown even if it gives no known detection
+    uncertainty: Tensor  # [B, R]
+    aleatoric: Tensor  # [B, R]
+    epistemic: Tensor  # [B, R]
+
+
+class Head(nn.Module, ABC):
+    @abstractmethod
+    def loss(self, features: Tensor, rois: SampledRois, progress: float) -> dict[str, Tensor]:
+        """Weighted terms for features [B, R, D], as `Detector.loss` describes them."""
+
+    @abstractmethod
+    def score(self, features: Tensor) -> RoiScores:
+        """features: [B, R, D]"""
+
+    def finish_step(self) -> None:
+        """Called on every rank after each optimiser step."""
+        for module in self.modules():
+            if isinstance(module, CosineLinear):
+                module.renormalize()
+
+
+class HeadConfig(Settings, ABC):
+    name: str
+    cosine_scale: PositiveFloat | None = 20.0  # null gives a linear classifier
+
+    @abstractmethod
+    def build(self, in_features: int, num_classes: int) -> Head:
+        """`num_classes` counts the known classes, without background."""
+
+
+def parse_head_config(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    name = values.get("name", "softmax")
+    if name not in names:
+        raise ValueError(f"there is no head named '{name}'. {suggest(str(name), names)}")
+    return import_module(f"{__name__}.{name}").Config.model_validate({**values, "name": name})

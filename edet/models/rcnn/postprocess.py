@@ -1,0 +1,58 @@
+"""From scored RoIs to detections: the usual closed-set steps, then EOD's Algorithm 1."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from edet.models.rcnn.heads import RoiScores
+from edet.ops.boxes import best_after_nms, take
+from edet.settings import Fraction, Settings
+from edet.structures import UNKNOWN, Detections
+
+
+class PostprocessConfig(Settings):
+    score_floor: Fraction = 0.05
+    nms_iou: Fraction = 0.5
+    max_known: PositiveInt = 100
+    max_unknown: PositiveInt = 100  # counted apart, so that unknowns never push out known detections
+
+
+def select_detections(
+    boxes: Tensor, usable: Tensor, scores: RoiScores, config: PostprocessConfig, classes: tuple[str, ...]
+) -> list[Detections]:
+    """boxes [B, R, 4]; usable bool [B, R]."""
+    count, device = boxes.shape[1], boxes.device
+    pair_rois = torch.arange(count, device=device).repeat_interleave(len(classes))
+    pair_labels = torch.arange(len(classes), device=device).repeat(count)
+    pair_scores = scores.known.flatten(1)
+    candidate = (pair_scores > config.score_floor) & usable[:, pair_rois]
+    pairs, kept = best_after_nms(
+        boxes[:, pair_rois], pair_scores, candidate, pair_labels, config.nms_iou, config.max_known
+    )
+    known_rois = pair_rois[pairs]
+
+    # Lines 1–7: a kept detection that the head rejects becomes unknown. Lines 8–14: so does a discovered RoI.
+    rejected = kept & take(scores.rejected, known_rois)
+    relabelled = torch.zeros_like(usable, dtype=torch.long).scatter_add(1, known_rois, rejected.long()) > 0
+    unknown = relabelled | (scores.discovered & usable)
+    # Line 15: NMS within the unknown class.
+    one_group = pair_labels.new_zeros(count)
+    unknown_rois, found = best_after_nms(
+        boxes, scores.unknown, unknown, one_group, config.nms_iou, config.max_unknown
+    )
+    # Lifted above the floor, which every reported detection clears; their order stays.
+    unknown_scores = config.score_floor + (1 - config.score_floor) * take(scores.unknown, unknown_rois)
+
+    rois = torch.cat([known_rois, unknown_rois], 1)
+    columns = (
+        take(boxes, rois),
+        torch.cat([take(pair_scores, pairs), unknown_scores], 1),
+        torch.cat([pair_labels[pairs], torch.full_like(unknown_rois, UNKNOWN)], 1),
+        *(take(field, rois) for field in (scores.uncertainty, scores.aleatoric, scores.epistemic)),
+        torch.cat([kept & ~rejected, found], 1),
+    )
+    detections = []
+    for *fields, reported in zip(*(column.cpu() for column in columns), strict=True):
+        image = Detections(*fields, classes=classes)[reported]  # type: ignore[misc]
+        detections.append(image[image.scores.argsort(descending=True, stable=True)])
+    return detections

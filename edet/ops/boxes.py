@@ -1,0 +1,90 @@
+"""Box geometry on `x1 y1 x2 y2`, in float32 whatever the inputs are: a 300 × 300 area overflows fp16."""
+
+import math
+
+import torch
+from torch import Tensor
+from torchvision.ops import batched_nms
+
+DeltaWeights = tuple[float, float, float, float]
+
+_MAX_LOG_GROWTH = math.log(1000 / 16)
+
+
+def area(boxes: Tensor) -> Tensor:
+    """[..., 4] to [...]"""
+    x1, y1, x2, y2 = boxes.float().unbind(-1)
+    return (x2 - x1) * (y2 - y1)
+
+
+def has_area(boxes: Tensor) -> Tensor:
+    """[..., 4] to bool [...]; false for NaN."""
+    return (boxes[..., 2:] > boxes[..., :2]).all(-1)
+
+
+@torch.no_grad()
+def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
+    """[..., M, 4] and [..., N, 4] to [..., M, N]; leading dimensions broadcast. Empty boxes give 0."""
+    # One contiguous plane per coordinate lets the broadcast over N vectorise.
+    ax1, ay1, ax2, ay2 = first.float().movedim(-1, 0).contiguous()[..., :, None]
+    bx1, by1, bx2, by2 = second.float().movedim(-1, 0).contiguous()[..., None, :]
+    overlap = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)
+    overlap *= torch.minimum(ay2, by2).sub_(torch.maximum(ay1, by1)).clamp_(min=0)
+    union = (area(first)[..., :, None] + area(second)[..., None, :]).sub_(overlap)
+    return overlap.div_(union.clamp_(min=1e-9))
+
+
+def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Keeps boxes [B, N, 4] inside images of `sizes` [B, 2] (height, width)."""
+    return torch.minimum(boxes.clamp(min=0), sizes.flip(-1).repeat(1, 2)[:, None])
+
+
+def _centres_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x1, y1, x2, y2 = boxes.float().unbind(-1)
+    # Padding slots are empty boxes; the floor keeps their masked-out deltas finite.
+    return (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1).clamp(min=1e-4), (y2 - y1).clamp(min=1e-4)
+
+
+def encode(boxes: Tensor, references: Tensor, weights: DeltaWeights) -> Tensor:
+    """The R-CNN deltas [..., 4] that move `references` [..., 4] onto `boxes` [..., 4]."""
+    x, y, w, h = _centres_and_sides(boxes)
+    rx, ry, rw, rh = _centres_and_sides(references)
+    deltas = (x - rx) / rw, (y - ry) / rh, (w / rw).log(), (h / rh).log()
+    return torch.stack([weight * delta for weight, delta in zip(weights, deltas, strict=True)], -1)
+
+
+def decode(deltas: Tensor, references: Tensor, weights: DeltaWeights) -> Tensor:
+    """The inverse of `encode`, with growth capped so that exp cannot overflow."""
+    dx, dy, dw, dh = (
+        delta / weight for delta, weight in zip(deltas.float().unbind(-1), weights, strict=True)
+    )
+    rx, ry, rw, rh = _centres_and_sides(references)
+    x, y = rx + dx * rw, ry + dy * rh
+    half_w, half_h = (
+        rw * dw.clamp(max=_MAX_LOG_GROWTH).exp() / 2,
+        rh * dh.clamp(max=_MAX_LOG_GROWTH).exp() / 2,
+    )
+    return torch.stack([x - half_w, y - half_h, x + half_w, y + half_h], -1)
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """Each image's chosen rows: values [B, N, ...] and index [B, M] to [B, M, ...]."""
+    return values[torch.arange(len(values), device=values.device)[:, None], index]
+
+
+def best_after_nms(
+    boxes: Tensor, scores: Tensor, candidate: Tensor, groups: Tensor, iou_threshold: float, count: int
+) -> tuple[Tensor, Tensor]:
+    """Non-maximum suppression within each image and group, then each image's `count` best survivors.
+
+    boxes [B, N, 4]; scores and bool candidate [B, N]; groups [N], each below N.
+    Returns their indices [B, min(count, N)] by falling score, and a mask of the slots that are filled.
+    """
+    image, slot = candidate.nonzero(as_tuple=True)
+    group = (image * scores.shape[1] + groups[slot]).unique(return_inverse=True)[1]
+    # batched_nms shifts groups apart. In float32 that would round a box by its place in the batch.
+    kept = batched_nms(boxes[image, slot].double(), scores[image, slot].double(), group, iou_threshold)
+    survives = torch.zeros_like(candidate)
+    survives[image[kept], slot[kept]] = True
+    order = scores.masked_fill(~survives, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :count]
+    return order, survives.gather(1, order)

@@ -1,0 +1,4 @@
+description: EOD at a size that trains on a CPU
+base: frcnn_voc_small
+model:
+  head: {name: dirichlet}
