@@ -25,9 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def eval_osod(argv: Sequence[str] | None = None) -> int:
     """scripts/eval_osod.py: `edet eval`, laid out as the EOD paper's Tables 1 and 2."""
-    parser = argparse.ArgumentParser(
-        description="Score an open-set detector beside the EOD paper's Tables 1 and 2."
-    )
+    parser = argparse.ArgumentParser(description="Score an open-set detector beside the EOD paper's Tables 1 and 2.")
     _add_scoring_arguments(parser, "a run folder (default: runs/eod_voc)")
     parser.set_defaults(command=_eval_osod)
     return _run(parser, argv)
@@ -55,12 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "images", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER", help="folders are searched in depth"
     )
-    predict.add_argument(
-        "--out", required=True, type=Path, metavar="DIR", help="for detections.json and pictures/"
-    )
-    predict.add_argument(
-        "--min-score", type=_score, metavar="S", help="default: list all, and draw those from 0.3"
-    )
+    predict.add_argument("--out", required=True, type=Path, metavar="DIR", help="for detections.json and pictures/")
+    predict.add_argument("--min-score", type=_score, metavar="S", help="default: list all, and draw those from 0.3")
     _add_model_arguments(predict)
     predict.set_defaults(command=_predict)
 
@@ -68,9 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         required=True, metavar="ACTION"
     )
     download = data.add_parser("download", help="fetch public data into EDET_DATA")
-    download.add_argument(
-        "names", nargs="*", metavar="NAME[:SPLIT]", help="voc2007, voc2012, coco or voc_coco"
-    )
+    download.add_argument("names", nargs="*", metavar="NAME[:SPLIT]", help="voc2007, voc2012, coco or voc_coco")
     download.add_argument(
         "--for", dest="experiment", nargs="+", metavar="EXP", help="the training data of EXP [key=value ...]"
     )
@@ -87,23 +79,17 @@ def _add_overrides(parser: argparse.ArgumentParser, help_text: str) -> None:
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
-    parser.add_argument(
-        "--best", action="store_true", help="use the best weights on validation, not the final ones"
-    )
+    parser.add_argument("--best", action="store_true", help="use the best weights on validation, not the final ones")
 
 
 def _add_scoring_arguments(parser: argparse.ArgumentParser, run_help: str) -> None:
     parser.add_argument("run", nargs="?", metavar="RUN", help=run_help)
     _add_overrides(parser, "test-time settings, such as model.head.foreground_threshold=0.05")
-    parser.add_argument(
-        "--detections", metavar="DIR", help="score a folder of VOC devkit result files instead"
-    )
+    parser.add_argument("--detections", metavar="DIR", help="score a folder of VOC devkit result files instead")
     parser.add_argument(
         "--data", nargs="+", action="extend", metavar="NAME:SPLIT", help="default: the run's test splits"
     )
-    parser.add_argument(
-        "--json", action="store_true", help="print one JSON object, and nothing else, to stdout"
-    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, to stdout")
     _add_model_arguments(parser)
 
 
@@ -120,9 +106,7 @@ def _is_first_rank() -> bool:
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     args, extra = parser.parse_known_args(argv)
     # argparse stops collecting positionals at the first option, but overrides may come after --out.
-    if extra and (
-        not hasattr(args, "overrides") or any(word.startswith("-") or "=" not in word for word in extra)
-    ):
+    if extra and (not hasattr(args, "overrides") or any(word.startswith("-") or "=" not in word for word in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     args.overrides = [*getattr(args, "overrides", []), *extra]
     logging.basicConfig(format="%(message)s")
@@ -203,9 +187,7 @@ def _eval_osod(args: argparse.Namespace) -> None:
     if args.run is None and args.detections is None:
         args.run = "runs/eod_voc"
         if not Path(args.run).exists():
-            raise EdetError(
-                "There is no runs/eod_voc. Train it with `make train EXP=eod_voc`, or name another run."
-            )
+            raise EdetError("There is no runs/eod_voc. Train it with `make train EXP=eod_voc`, or name another run.")
     all_scores = _scores(args)
     if any(scores.split in PAPER_SPLITS for scores in all_scores):
         epilogue = paper_tables(all_scores, f"{Path(args.run or args.detections).name} (measured)")
@@ -231,9 +213,7 @@ def _download(args: argparse.Namespace) -> None:
         *(load_config(args.experiment[0], args.experiment[1:]).data.train if args.experiment else ()),
     ]
     if not names:
-        raise EdetError(
-            "Name what to download: voc2007, voc2012, coco, voc_coco, a NAME:SPLIT, or --for EXP."
-        )
+        raise EdetError("Name what to download: voc2007, voc2012, coco, voc_coco, a NAME:SPLIT, or --for EXP.")
     download(names)
     log.info("In place: %s", ", ".join(names))
 

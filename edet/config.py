@@ -87,9 +87,7 @@ class Config(Settings):
     def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
         """For each dotted key that differs, this configuration's value and the other's."""
         ours, theirs = (dict(_flatten(config.model_dump(mode="json"))) for config in (self, other))
-        return {
-            key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)
-        }
+        return {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)}
 
 
 def shipped_experiments() -> dict[str, Path]:
@@ -108,9 +106,7 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
         base = _read(base_path)
         if "base" in base:
             if base_path not in shipped_experiments().values():
-                raise EdetError(
-                    f"{path}: its base {base_path} has a base too. Only shipped bases may have one."
-                )
+                raise EdetError(f"{path}: its base {base_path} has a base too. Only shipped bases may have one.")
             base = load_config(base_path).model_dump(mode="json")
         values = _merge(base, values)
     return _validate(values, overrides, str(path))
@@ -122,9 +118,7 @@ def _find(experiment: str, folder: Path) -> Path:
         return shipped[experiment]
     if (folder / experiment).is_file():
         return folder / experiment
-    raise EdetError(
-        f"'{experiment}' is neither a YAML file nor a shipped experiment. {suggest(experiment, shipped)}"
-    )
+    raise EdetError(f"'{experiment}' is neither a YAML file nor a shipped experiment. {suggest(experiment, shipped)}")
 
 
 def _parse(text: str, origin: str) -> Any:

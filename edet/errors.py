@@ -11,6 +11,13 @@ class EdetError(Exception):
 class MissingDataError(EdetError):
     """Files of a data set are not where they should be."""
 
+    def __init__(self, spec: str, what: str, advice: str = "") -> None:
+        super().__init__(spec, what, advice)
+        self.what = what
+
+    def __str__(self) -> str:
+        return "{}: {}. {}".format(*self.args).strip()
+
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the choice nearest to a mistyped `word`, or all of them if none is near."""

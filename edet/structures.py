@@ -19,9 +19,7 @@ class _TensorFields:
     """Moves all the tensors of a dataclass together."""
 
     def _map(self: Any, change: Callable[[Tensor], Tensor]) -> Any:
-        return replace(
-            self, **{key: change(value) for key, value in vars(self).items() if torch.is_tensor(value)}
-        )
+        return replace(self, **{key: change(value) for key, value in vars(self).items() if torch.is_tensor(value)})
 
     def to(self, device: torch.device | str) -> Self:
         # A copy to the CPU has to block, or the host would read it before it arrives.

@@ -32,12 +32,8 @@ def is_own_file(split: str) -> bool:
 
 def missing_data(spec: str, what: str) -> MissingDataError:
     """`what` says which files were looked for, and where."""
-    if is_own_file(parse_name(spec)[1]):
-        return MissingDataError(f"{spec}: {what}.")
-    return MissingDataError(
-        f"{spec}: {what}. Run `edet data download {spec}`, or set EDET_DATA (now {data_root()}) "
-        "to the folder that holds the data."
-    )
+    advice = f"Run `edet data download {spec}`, or set EDET_DATA (now {data_root()}) to the folder that holds it."
+    return MissingDataError(spec, what, "" if is_own_file(spec) else advice)
 
 
 class Catalog:
@@ -54,15 +50,9 @@ class Catalog:
             if name == "shapes":
                 return shapes.read_split(spec, split)
             if name == "coco":
-                return (
-                    coco.read_split(spec, Path(split).expanduser())
-                    if is_own_file(split)
-                    else self._coco(split)
-                )
+                return coco.read_split(spec, Path(split).expanduser()) if is_own_file(split) else self._coco(split)
             if name == "voc_coco":
-                return voc_coco.read_split(
-                    spec, self.id_list(name, split), self.voc_folder("voc2007"), self._coco
-                )
+                return voc_coco.read_split(spec, self.id_list(name, split), self.voc_folder("voc2007"), self._coco)
             return voc.read_split(spec, self.voc_folder(name), self.id_list(name, split), name == "voc2007")
         except FileNotFoundError as error:
             raise missing_data(spec, f"there is no {error.filename}") from error
@@ -83,7 +73,5 @@ class Catalog:
 
     def _coco(self, part: str) -> Split:
         if part not in self._coco_parts:
-            self._coco_parts[part] = coco.read_split(
-                f"coco:{part}", self.coco_labels(part), self.root / "coco" / part
-            )
+            self._coco_parts[part] = coco.read_split(f"coco:{part}", self.coco_labels(part), self.root / "coco" / part)
         return self._coco_parts[part]

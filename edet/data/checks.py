@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+from edet import distributed
 from edet.data.catalog import Catalog, is_own_file, missing_data
-from edet.data.images import read_size
+from edet.data.images import verified_size
 from edet.data.records import Record, Split
 from edet.errors import EdetError, MissingDataError
 from edet.structures import UNKNOWN
 
 log = logging.getLogger(__name__)
 
-_SHOWN = 5
+_SHOWN, _THREADS = 5, 4
 # Labelling tools let a box run a little past the edge. Corners misread as sizes run far past it.
 _OVERHANG_SHARE, _OVERHANG_PIXELS = 0.05, 2
 
@@ -42,24 +44,21 @@ def describe(records: list[Record], classes: tuple[str, ...]) -> str:
     )
 
 
+def require_images(split: Split) -> None:
+    if absent := split.absent_images():
+        count = f"{len(absent):,} of {len(split.records):,}"
+        raise missing_data(split.name, f"{count} images are missing, such as {absent[0]}")
+
+
 def check_split(split: Split) -> None:
-    """Raises unless every image is there with its labelled size, and every box makes sense."""
-    absent = [
-        record.image
-        for record in split.records
-        if isinstance(record.image, Path) and not record.image.is_file()
-    ]
-    if absent:
-        raise missing_data(
-            split.name, f"{len(absent):,} of {len(split.records):,} images are missing, such as {absent[0]}"
-        )
+    """Raises unless every image decodes to its labelled size, and every box makes sense. Ranks share the work."""
+    require_images(split)
     # Published COCO has a few boxes with no area, which users cannot fix; training leaves those out.
     allow_empty = split.name.startswith("coco:") and not is_own_file(split.name)
-    faults = [
-        fault
-        for record in split.records
-        if (fault := _image_fault(record) or _box_fault(record, allow_empty))
-    ]
+    share = split.records[distributed.rank() :: distributed.world_size()]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        found = list(pool.map(lambda record: _image_fault(record) or _box_fault(record, allow_empty), share))
+    faults = [fault for part in distributed.gather_objects(list(filter(None, found))) for fault in part]
     if faults:
         more = [f"... and {len(faults) - _SHOWN:,} more"] * (len(faults) > _SHOWN)
         raise EdetError("\n  ".join([f"{split.name} has bad data:", *faults[:_SHOWN], *more]))
@@ -69,7 +68,7 @@ def _image_fault(record: Record) -> str | None:
     if not isinstance(record.image, Path):
         return None
     try:
-        width, height = read_size(record.image)
+        width, height = verified_size(record.image)
     except EdetError as error:
         return str(error)
     if (width, height) == (record.width, record.height):
@@ -85,16 +84,12 @@ def _box_fault(record: Record, allow_empty: bool) -> str | None:
     low, high, margin = record.boxes[:, :2], record.boxes[:, 2:], _OVERHANG_SHARE * size + _OVERHANG_PIXELS
     tests = {
         "is not finite": ~np.isfinite(record.boxes),
-        "has no area. Is it x, y, width, height where corners belong?": high < low
-        if allow_empty
-        else high <= low,
+        "has no area. Is it x, y, width, height where corners belong?": high < low if allow_empty else high <= low,
         f"lies outside the {record.width}×{record.height} image. Is it corners where x, y, width, height belong?": (
             (low < -margin) | (high > size + margin)
         ),
     }
     for complaint, failed in tests.items():
         if failed.any():
-            return (
-                f"{record.origin}: the box with corners {record.boxes[failed.any(1)][0].tolist()} {complaint}"
-            )
+            return f"{record.origin}: the box with corners {record.boxes[failed.any(1)][0].tolist()} {complaint}"
     return None

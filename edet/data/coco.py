@@ -58,9 +58,7 @@ def _find_image_folder(path: Path, file_names: list[str]) -> Path:
     here, subset = path.parent, path.stem.removeprefix("instances_")
     named = [parent / subset for parent in (here, here / "images", here.parent, here.parent / "images")]
     folders = [*named, here, here / "images", here.parent / "images"]
-    return next(
-        (folder for folder in folders if any((folder / name).is_file() for name in file_names[:20])), here
-    )
+    return next((folder for folder in folders if any((folder / name).is_file() for name in file_names[:20])), here)
 
 
 def _record(

@@ -20,7 +20,8 @@ from torchvision.datasets.voc import DATASET_YEAR_DICT
 from tqdm import tqdm
 
 from edet.data import voc, voc_coco
-from edet.data.catalog import Catalog, is_own_file, parse_name
+from edet.data.catalog import Catalog, parse_name
+from edet.data.checks import require_images
 from edet.errors import EdetError, MissingDataError
 from edet.files import atomic
 
@@ -38,6 +39,7 @@ _LISTS = (
     "https://raw.githubusercontent.com/roywang021/EOD/fbb778910370e4fb2b31f5f43b92001b99eb1a5f"
     "/datasets/voc_coco_ann/ImageSets/Main"
 )
+_COCO_MD5 = {"train2017": "cced6f7f71b7629ddf16f17bbcfab6b2", "val2017": "442b8da7639aecaf257c1dceb8ba8c80"}
 _LIST_MD5 = {
     "20": "db5ca233c1c347f1b693767815c2662e",
     "40": "14231d2c4b68e220dbcc9d9f8b187b7b",
@@ -51,16 +53,9 @@ SOURCES = {
         f"voc{key}": Source(DATASET_YEAR_DICT[key]["url"], DATASET_YEAR_DICT[key]["md5"])
         for key in ("2007", "2007-test", "2012")
     },
-    "coco-labels": Source(
-        f"{_COCO}/annotations/annotations_trainval2017.zip", "f4bbac642086de4f52a3fdda2de5fa2c"
-    ),
-    **{
-        f"coco-{part}": Source(f"{_COCO}/zips/{part}.zip") for part in voc_coco.COCO_PARTS
-    },  # a zip has its own CRCs
-    **{
-        f"list-{name}": Source(f"{_LISTS}/{file}", _LIST_MD5[name])
-        for name, file in voc_coco.PUBLISHED_LISTS.items()
-    },
+    "coco-labels": Source(f"{_COCO}/annotations/annotations_trainval2017.zip", "f4bbac642086de4f52a3fdda2de5fa2c"),
+    **{f"coco-{part}": Source(f"{_COCO}/zips/{part}.zip", md5) for part, md5 in _COCO_MD5.items()},
+    **{f"list-{name}": Source(f"{_LISTS}/{file}", _LIST_MD5[name]) for name, file in voc_coco.PUBLISHED_LISTS.items()},
 }
 _VOC_ARCHIVES = {
     **{f"voc2007:{split}": "voc2007" for split in ("train", "val", "trainval")},
@@ -84,7 +79,7 @@ def download(names: Iterable[str]) -> None:
     specs = []
     for name in names:
         specs += [f"{name}:{split}" for split in _WHOLE_SETS[name]] if name in _WHOLE_SETS else [name]
-    missing = [spec for spec in specs if not _is_complete(catalog, spec)]
+    missing = [spec for spec in specs if _first_gap(catalog, spec)]
     if not missing:
         return
     for spec in missing:
@@ -99,37 +94,28 @@ def download(names: Iterable[str]) -> None:
                 _fetch(SOURCES[f"list-{split}"], id_list)
         archives = {key: folder for spec in missing for key, folder in _archives_for(catalog, spec).items()}
         _fetch_archives(archives)
-        _fetch_coco_images(catalog, {path for spec in missing for path in _absent_images(catalog, spec)})
+        _fetch_coco_images(catalog, {path for spec in missing for path in catalog.read(spec).absent_images()})
 
 
-def _absent_images(catalog: Catalog, spec: str) -> list[Path]:
-    images = [record.image for record in catalog.read(spec).records]
-    return [image for image in images if isinstance(image, Path) and not image.is_file()]
-
-
-def _is_complete(catalog: Catalog, spec: str) -> bool:
+def _first_gap(catalog: Catalog, spec: str) -> str | None:
+    """What a split lacks, or None if it is whole."""
     try:
-        return not _absent_images(catalog, spec)
-    except MissingDataError:
-        return False
+        require_images(catalog.read(spec))
+    except MissingDataError as error:
+        return error.what
+    return None
 
 
 def _require_public(catalog: Catalog, spec: str) -> None:
     name, split = parse_name(spec)
     if name == "coco":
-        public, detail = (
-            split in voc_coco.COCO_PARTS,
-            "its labels or images" if is_own_file(split) else catalog.coco_labels(split),
-        )
+        public = split in voc_coco.COCO_PARTS
+    elif name == "voc_coco":  # the user's own list names public images too
+        public = split in voc_coco.PUBLISHED_LISTS or catalog.id_list(name, split).exists()
     else:
-        detail = catalog.id_list(name, split)
-        public = spec in _VOC_ARCHIVES or (
-            name == "voc_coco" and (split in voc_coco.PUBLISHED_LISTS or detail.exists())
-        )
+        public = spec in _VOC_ARCHIVES
     if not public:
-        raise EdetError(
-            f"{spec} is incomplete (looked for {detail}), and is not a public split that edet can download."
-        )
+        raise EdetError(f"{spec} is not a public split that edet can download, and {_first_gap(catalog, spec)}.")
 
 
 def _archives_for(catalog: Catalog, spec: str) -> dict[str, Path]:
@@ -138,28 +124,20 @@ def _archives_for(catalog: Catalog, spec: str) -> dict[str, Path]:
     if spec in _VOC_ARCHIVES:
         return {_VOC_ARCHIVES[spec]: catalog.root}
     archives, coco = {}, catalog.root / "coco"
-    parts = [split] if name == "coco" else voc_coco.COCO_PARTS
-    if not all(catalog.coco_labels(part).exists() for part in parts):
-        archives["coco-labels"] = coco
     if name == "coco":
+        parts: tuple[str, ...] = (split,)
         if not (coco / split).is_dir():  # a folder that is partly there is filled image by image
             archives[f"coco-{split}"] = coco
-        return archives
-    ids = voc.read_ids(catalog.id_list(name, split))
-    folder = catalog.voc_folder("voc2007")
-    voc_files = [
-        file
-        for image_id in ids
-        if not voc_coco.is_coco_id(image_id)
-        for file in voc.files_of(folder, image_id)
-    ]
-    if not all(file.exists() for file in voc_files):
-        archives["voc2007-test"] = catalog.root
-    return (
-        archives
-        if any(map(voc_coco.is_coco_id, ids))
-        else {k: v for k, v in archives.items() if k != "coco-labels"}
-    )
+    else:
+        ids = voc.read_ids(catalog.id_list(name, split))
+        voc_ids = [image_id for image_id in ids if not voc_coco.is_coco_id(image_id)]
+        parts = voc_coco.COCO_PARTS if len(voc_ids) < len(ids) else ()
+        folder = catalog.voc_folder("voc2007")
+        if not all(file.exists() for image_id in voc_ids for file in voc.files_of(folder, image_id)):
+            archives["voc2007-test"] = catalog.root
+    if not all(catalog.coco_labels(part).exists() for part in parts):
+        archives["coco-labels"] = coco
+    return archives
 
 
 def _fetch_archives(archives: dict[str, Path]) -> None:
@@ -226,9 +204,7 @@ def _located(url: str) -> str:
 
 
 def _failure(url: str, cause: object) -> EdetError:
-    return EdetError(
-        f"Could not download {_located(url)}: {cause}. Run the command again; finished files are kept."
-    )
+    return EdetError(f"Could not download {_located(url)}: {cause}. Run the command again; finished files are kept.")
 
 
 def _remote_size(url: str) -> int | None:

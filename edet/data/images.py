@@ -25,11 +25,14 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         raise EdetError(f"Cannot read the image {path}: {error}") from error
 
 
-def read_size(path: Path) -> tuple[int, int]:
-    """Upright width and height."""
+def verified_size(path: Path) -> tuple[int, int]:
+    """Upright width and height, of a file that decodes to its end."""
     with _opened(path) as image:
+        width, height = image.size
+        image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
+        image.load()
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-        return (image.height, image.width) if turned else image.size
+        return (height, width) if turned else (width, height)
 
 
 def load_image(source: ImageSource) -> Image.Image:
@@ -50,9 +53,7 @@ def load_image(source: ImageSource) -> Image.Image:
         return upright.convert("RGB")
     if callable(source):
         return source()
-    raise EdetError(
-        f"An image must be a path, a PIL image, an array or a tensor, not {type(source).__name__}."
-    )
+    raise EdetError(f"An image must be a path, a PIL image, an array or a tensor, not {type(source).__name__}.")
 
 
 def _from_array(pixels: np.ndarray) -> Image.Image:
@@ -67,6 +68,7 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
         pixels = (pixels * 255).round().astype(np.uint8)
     elif pixels.dtype != np.uint8:
         raise EdetError(
-            f"Pixels must be uint8, uint16, or floats in [0, 1], not {pixels.dtype} from {pixels.min()} to {pixels.max()}."
+            "Pixels must be uint8, uint16, or floats in [0, 1], "
+            f"not {pixels.dtype} from {pixels.min()} to {pixels.max()}."
         )
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).convert("RGB")

@@ -46,6 +46,10 @@ class Split:
     records: list[Record]
     eleven_point: bool = False  # VOC2007 averages precision at 11 recalls; all others at every one
 
+    def absent_images(self) -> list[Path]:
+        images = [record.image for record in self.records]
+        return [image for image in images if isinstance(image, Path) and not image.is_file()]
+
     def with_classes(self, classes: tuple[str, ...]) -> Self:
         """Relabels by name. Objects of any class outside `classes` become unknown."""
         table = np.array([*(find_class(name, classes) for name in self.classes), UNKNOWN])
@@ -62,6 +66,4 @@ def find_class(name: str, classes: tuple[str, ...]) -> int:
 
     if name in classes:
         return classes.index(name)
-    return next(
-        (index for index, other in enumerate(classes) if canonical(other) == canonical(name)), UNKNOWN
-    )
+    return next((index for index, other in enumerate(classes) if canonical(other) == canonical(name)), UNKNOWN)

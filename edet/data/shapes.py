@@ -25,13 +25,13 @@ _KNOWN = {
     "square": np.array([(0, 0), (1, 0), (1, 1), (0, 1)]),
     "triangle": _polygon([1] * 3),
     "diamond": _polygon([1] * 4),
+    "cross": np.array([(1, 0), (2, 0), (2, 1), (3, 1), (3, 2), (2, 2), (2, 3), (1, 3), (1, 2), (0, 2), (0, 1), (1, 1)]),
+    "hourglass": np.array([(0, 0), (6, 0), (4, 3), (6, 6), (0, 6), (2, 3)]),
 }
 _UNSEEN = {
-    "star": _polygon([1, 0.45] * 5),
-    "cross": np.array(
-        [(1, 0), (2, 0), (2, 1), (3, 1), (3, 2), (2, 2), (2, 3), (1, 3), (1, 2), (0, 2), (0, 1), (1, 1)]
-    ),
-    "hourglass": np.array([(0, 0), (6, 0), (4, 3), (6, 6), (0, 6), (2, 3)]),
+    "star": _polygon([1, 0.55] * 6),
+    "tee": np.array([(0, 0), (5, 0), (5, 2), (3.4, 2), (3.4, 5), (1.6, 5), (1.6, 2), (0, 2)]),
+    "chevron": np.array([(0, 0), (3, 0), (6, 3), (3, 6), (0, 6), (2.5, 3)]),
 }
 _OUTLINES = [(points - points.min(0)) / np.ptp(points, axis=0) for points in (_KNOWN | _UNSEEN).values()]
 

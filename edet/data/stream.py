@@ -57,9 +57,7 @@ class TrainingStream(Dataset[list[Batch] | EdetError]):
         short_sides = random.choice(config.train_short_sides, len(records)).tolist()
         flips = random.random(len(records)) < config.flip
         seeds = random.integers(2**31, size=len(records)).tolist()
-        sizes = [
-            config.resized(r.height, r.width, side) for r, side in zip(records, short_sides, strict=True)
-        ]
+        sizes = [config.resized(r.height, r.width, side) for r, side in zip(records, short_sides, strict=True)]
         canvas, slots = config.canvas(sizes), object_slots(max(int(r.trainable.sum()) for r in records))
 
         batches = []

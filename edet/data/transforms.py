@@ -31,9 +31,7 @@ class InputConfig(Settings):
 
     def canvas(self, sizes: list[Size]) -> Size:
         """The smallest bucket that holds all of `sizes`."""
-        height, width = (
-            self.bucket * math.ceil(max(sides) / self.bucket) for sides in zip(*sizes, strict=True)
-        )
+        height, width = (self.bucket * math.ceil(max(sides) / self.bucket) for sides in zip(*sizes, strict=True))
         return height, width
 
 

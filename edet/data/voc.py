@@ -29,9 +29,7 @@ def read_ids(path: Path) -> list[str]:
 
 
 def read_split(name: str, folder: Path, id_list: Path, eleven_point: bool) -> Split:
-    return Split(
-        name, CLASSES, [read_record(folder, image_id) for image_id in read_ids(id_list)], eleven_point
-    )
+    return Split(name, CLASSES, [read_record(folder, image_id) for image_id in read_ids(id_list)], eleven_point)
 
 
 def files_of(folder: Path, image_id: str) -> tuple[Path, Path]:
@@ -44,9 +42,7 @@ def read_record(folder: Path, image_id: str) -> Record:
     try:
         root = ElementTree.parse(path).getroot()
         objects = root.findall("object")  # direct children only, here and below: a <part> is not an object
-        corners = [
-            [_number(item, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")] for item in objects
-        ]
+        corners = [[_number(item, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")] for item in objects]
         return Record(
             id=image_id,
             image=image,
@@ -54,9 +50,7 @@ def read_record(folder: Path, image_id: str) -> Record:
             height=int(_number(root, "size/height")),
             boxes=np.array(corners).reshape(-1, 4) - (1, 1, 0, 0),  # VOC counts from 1, and inclusively
             labels=np.array([_label(item.findtext("name", "")) for item in objects], dtype=np.int64),
-            difficult=np.array(
-                [int(item.findtext("difficult", "").strip() or 0) for item in objects], dtype=bool
-            ),
+            difficult=np.array([int(item.findtext("difficult", "").strip() or 0) for item in objects], dtype=bool),
             crowd=np.zeros(len(objects), dtype=bool),
             origin=str(path),
         )

@@ -34,12 +34,8 @@ def read_split(name: str, id_list: Path, voc_folder: Path, read_coco: Callable[[
     ids = voc.read_ids(id_list)
     for image_id in ids:
         if not image_id.isdigit() or len(image_id) not in (6, _COCO_ID_DIGITS):
-            raise EdetError(
-                f"{id_list}: '{image_id}' is neither a 6-digit VOC2007 id nor a 12-digit COCO id."
-            )
-    records = {
-        image_id: voc.read_record(voc_folder, image_id) for image_id in ids if not is_coco_id(image_id)
-    }
+            raise EdetError(f"{id_list}: '{image_id}' is neither a 6-digit VOC2007 id nor a 12-digit COCO id.")
+    records = {image_id: voc.read_record(voc_folder, image_id) for image_id in ids if not is_coco_id(image_id)}
     wanted, absent = set(ids) - records.keys(), None
     for part in COCO_PARTS:
         if not wanted:
@@ -63,6 +59,4 @@ def read_split(name: str, id_list: Path, voc_folder: Path, read_coco: Callable[[
 def _as_voc(record: Record) -> Record:
     """As the benchmark converted it: corners plus 1, truncated, read as VOC's; crowds are ordinary objects."""
     boxes = np.trunc(record.boxes + 1) - (1, 1, 0, 0)
-    return replace(
-        record, id=record.id.zfill(_COCO_ID_DIGITS), boxes=boxes, crowd=np.zeros_like(record.crowd)
-    )
+    return replace(record, id=record.id.zfill(_COCO_ID_DIGITS), boxes=boxes, crowd=np.zeros_like(record.crowd))

@@ -56,13 +56,9 @@ def read_results(folder: Path, split: Split) -> Results:
     images = np.array([image_numbers.get(image_id, -1) for image_id in ids], dtype=np.int64)
     inside, table = images >= 0, np.concatenate(tables)
     if not inside.all():
-        strays = (
-            f"{np.sum(~inside):,} of {len(ids):,} detections in {folder} are on images outside {split.name}"
-        )
+        strays = f"{np.sum(~inside):,} of {len(ids):,} detections in {folder} are on images outside {split.name}"
         if not inside.any():
-            raise EdetError(
-                f"{strays}. Their ids look like '{ids[0]}', and the split's like '{split.records[0].id}'."
-            )
+            raise EdetError(f"{strays}. Their ids look like '{ids[0]}', and the split's like '{split.records[0].id}'.")
         log.warning("%s (such as '%s'), and are left out.", strays, ids[inside.argmin()])
     return Results(
         images[inside],
@@ -73,7 +69,8 @@ def read_results(folder: Path, split: Split) -> Results:
 
 
 def _class_files(folder: Path, classes: tuple[str, ...]) -> dict[int, Path]:
-    paths = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == ".txt")
+    # macOS leaves a `._NAME` beside each file that it archives.
+    paths = sorted(path for path in folder.glob("*.[tT][xX][tT]") if not path.name.startswith("._"))
     if not paths:
         raise EdetError(
             f"{folder} is not a folder of result files. It needs CLASS.txt for each class, and unknown.txt."
@@ -115,7 +112,5 @@ def _read_file(path: Path) -> tuple[list[str], np.ndarray]:
     # In inclusive pixels, a box under one pixel wide ends up to 1 before it starts; rounding adds a little.
     bad = ~np.isfinite(table).all(1) | (table[:, 4:] < table[:, 2:4] - 1.5).any(1)
     if bad.any():
-        raise EdetError(
-            f"{path}, line {int(table[bad][0, 0])}: the numbers must be finite, and the box x1 y1 x2 y2."
-        )
+        raise EdetError(f"{path}, line {int(table[bad][0, 0])}: the numbers must be finite, and the box x1 y1 x2 y2.")
     return ids, table[:, 1:]

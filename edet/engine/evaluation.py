@@ -49,9 +49,7 @@ def score_run(
     specs = [data] if isinstance(data, str) else data
     splits = read_checked(Catalog(), specs or predictor.config.data.test, skip_missing=not specs)
     if not splits:
-        raise EdetError(
-            f"None of the test splits of {run} is here to score. Name a split with --data NAME:SPLIT."
-        )
+        raise EdetError(f"None of the test splits of {run} is here to score. Name a split with --data NAME:SPLIT.")
     # Figures from other settings must not replace the run's own.
     folder = None if overrides else Path(run) / ("eval-best" if best else "eval")
     with process_group(predictor.device):

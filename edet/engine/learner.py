@@ -37,9 +37,7 @@ class _Loss(nn.Module):
 
 
 class Learner:
-    def __init__(
-        self, model: Detector, config: TrainConfig, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, model: Detector, config: TrainConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.config, self.device, self.dtype = config, device, dtype
         self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -122,9 +120,7 @@ class Learner:
 def _optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
     """Weight decay spares the norms' gains and biases alone, as in detectron2."""
     norms = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
-    spared = {
-        p for module in model.modules() if isinstance(module, norms) for p in module.parameters(recurse=False)
-    }
+    spared = {p for module in model.modules() if isinstance(module, norms) for p in module.parameters(recurse=False)}
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trainable if p not in spared], "weight_decay": config.weight_decay},

@@ -47,9 +47,7 @@ class Loop:
 
     def run_to_end(self) -> None:
         train, runtime = self.config.train, self.config.runtime
-        evaluation_steps = {
-            train.steps * (number + 1) // train.evaluations for number in range(train.evaluations)
-        }
+        evaluation_steps = {train.steps * (number + 1) // train.evaluations for number in range(train.evaluations)}
         with closing(self.monitor), logging_redirect_tqdm(), _stop_requests() as stop_requested:
             for batches in self._loader():
                 if isinstance(batches, EdetError):
@@ -61,9 +59,7 @@ class Loop:
                 self.monitor.advance()
 
                 step = self.learner.steps_done
-                saving = (
-                    step % runtime.checkpoint_every == 0 or step == train.steps or step in evaluation_steps
-                )
+                saving = step % runtime.checkpoint_every == 0 or step == train.steps or step in evaluation_steps
                 stopping_alone = stop_requested.is_set() and distributed.world_size() == 1
                 if not (saving or stopping_alone or step % runtime.log_every == 0):
                     continue
@@ -90,22 +86,19 @@ class Loop:
     def _check_and_log(self) -> None:
         """Runs before every checkpoint, on values that all ranks share, so no NaN is saved and all stop together."""
         names, step = list(self.unread[0]), self.learner.steps_done
-        values = distributed.sum_over_ranks(
-            torch.stack([torch.stack(list(row.values())) for row in self.unread])
-        ).cpu()
+        values = distributed.sum_over_ranks(torch.stack([torch.stack(list(row.values())) for row in self.unread])).cpu()
         self.unread.clear()
         for row, column in (~values.isfinite()).nonzero().tolist():
             failed = step - len(values) + row
             images = ", ".join(record.id for record in self.stream.global_batch(failed))
             raise EdetError(
-                f"Training diverged: '{names[column]}' is {values[row, column].item()} at step {failed + 1}, on the images "
-                f"{images}. Nothing after that step was saved. Try a lower train.learning_rate, or train.clip_norm."
+                f"Training diverged: '{names[column]}' is {values[row, column].item()} at step {failed + 1}, "
+                f"on the images {images}. The last checkpoint is from before that. "
+                "Try a lower train.learning_rate, or train.clip_norm."
             )
         terms = dict(zip(names, values.mean(0).tolist(), strict=True))
         rate = learning_rate(self.config.train, (step - 1) / self.config.train.steps)
-        self.monitor.scalars(
-            step, "optimizer", {GRADIENT_NORM: terms.pop(GRADIENT_NORM), "learning_rate": rate}
-        )
+        self.monitor.scalars(step, "optimizer", {GRADIENT_NORM: terms.pop(GRADIENT_NORM), "learning_rate": rate})
         self.monitor.scalars(step, "loss", {**terms, "total": sum(terms.values())})
 
     def _validate(self) -> None:
@@ -127,8 +120,7 @@ class Loop:
             if distributed.is_main():
                 records = self.validation[0].records if self.validation else self.stream.records
                 images = [
-                    load_image(r.image)
-                    for r in records[:: max(1, len(records) // _SAMPLE_PICTURES)][:_SAMPLE_PICTURES]
+                    load_image(r.image) for r in records[:: max(1, len(records) // _SAMPLE_PICTURES)][:_SAMPLE_PICTURES]
                 ]
                 self.monitor.pictures(step, list(map(draw_detections, images, predictor.predict(images))))
         except EdetError as error:  # a bad validation image must not end the training

@@ -20,9 +20,7 @@ from edet.structures import Detections
 log = logging.getLogger(__name__)
 
 
-def predict_files(
-    predictor: Predictor, inputs: Sequence[Path], out: Path, min_score: float | None = None
-) -> None:
+def predict_files(predictor: Predictor, inputs: Sequence[Path], out: Path, min_score: float | None = None) -> None:
     """With no `min_score`, the JSON has every detection and the pictures those that are worth seeing.
 
     Images that cannot be read are named and passed over, and raise an error once the rest are done.
@@ -46,9 +44,7 @@ def predict_files(
             file.write(("," if done else "") + "\n" + json.dumps(entry))
             target = pictures / f"{absolute[path].relative_to(common)}.jpg"
             target.parent.mkdir(parents=True, exist_ok=True)
-            draw_detections(image, kept, DEFAULT_MIN_SCORE if min_score is None else 0).save(
-                target, quality=92
-            )
+            draw_detections(image, kept, DEFAULT_MIN_SCORE if min_score is None else 0).save(target, quality=92)
             done += 1
         file.write("\n]\n")
     log.info("Wrote detections.json and pictures for %d images to %s", done, out)
@@ -77,9 +73,7 @@ def _find_images(inputs: Sequence[Path], own_pictures: Path) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
-def _predict_readable(
-    predictor: Predictor, paths: list[Path]
-) -> Iterator[tuple[Path, Image.Image, Detections]]:
+def _predict_readable(predictor: Predictor, paths: list[Path]) -> Iterator[tuple[Path, Image.Image, Detections]]:
     per_pass = predictor.config.runtime.images_per_pass
     with tqdm(desc="predicting", total=len(paths), unit="image", leave=False, **progress_options()) as bar:
         for first in range(0, len(paths), per_pass):

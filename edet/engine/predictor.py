@@ -33,9 +33,7 @@ class Predictor:
     def classes(self) -> tuple[str, ...]:
         return self.model.classes
 
-    def predict(
-        self, images: Iterable[ImageSource] | ImageSource, min_score: float = 0.0
-    ) -> list[Detections]:
+    def predict(self, images: Iterable[ImageSource] | ImageSource, min_score: float = 0.0) -> list[Detections]:
         """One `Detections` an image, on the CPU. Takes paths, PIL images, [H, W, C] arrays and [C, H, W] tensors."""
         one_array = isinstance(images, np.ndarray | torch.Tensor) and images.ndim < 4
         many = [images] if one_array or isinstance(images, str | Path | Image.Image) else images
@@ -76,9 +74,7 @@ def _rescaled(found: Detections, resized: Size, original: Size) -> Detections:
     return replace(found, boxes=found.boxes / before * after)
 
 
-def load(
-    run: str | Path, device: str = "auto", best: bool = False, overrides: Sequence[str] = ()
-) -> Predictor:
+def load(run: str | Path, device: str = "auto", best: bool = False, overrides: Sequence[str] = ()) -> Predictor:
     """Opens a run folder to predict with.
 
     `best` takes the weights that scored best on validation, in place of the final ones. `overrides` change
@@ -89,9 +85,7 @@ def load(
     portable = [] if opened.config.runtime.precision == "fp32" else ["runtime.precision=auto"]
     config = opened.config.overridden([*portable, *overrides])
     weights = opened.load_weights(best)
-    with torch.random.fork_rng(
-        devices=[]
-    ):  # initial weights are thrown away, so leave the caller's generator be
+    with torch.random.fork_rng(devices=[]):  # initial weights are thrown away, so leave the caller's generator be
         model = config.model.build(opened.classes)
     try:
         model.load_state_dict(weights)

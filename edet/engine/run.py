@@ -60,15 +60,11 @@ class Run:
         if stored.classes != self.classes:
             changes["classes"] = list(stored.classes), list(self.classes)
         lines = [
-            f"{key}: {old} there, {new} here"
-            for key, (old, new) in changes.items()
-            if not key.startswith(_FREE_KEYS)
+            f"{key}: {old} there, {new} here" for key, (old, new) in changes.items() if not key.startswith(_FREE_KEYS)
         ]
         if lines:
             raise EdetError(
-                "\n  ".join(
-                    [f"{self.folder} holds a run with another configuration. Choose another --out.", *lines]
-                )
+                "\n  ".join([f"{self.folder} holds a run with another configuration. Choose another --out.", *lines])
             )
 
     @contextmanager
@@ -81,9 +77,7 @@ class Run:
         except Timeout as error:
             raise EdetError(f"Another command is training into {self.folder}.") from error
         with lock:
-            write_text(
-                self.folder / _MANIFEST, json.dumps({"format": FORMAT, "classes": self.classes}, indent=1)
-            )
+            write_text(self.folder / _MANIFEST, json.dumps({"format": FORMAT, "classes": self.classes}, indent=1))
             write_text(self.folder / _CONFIG, self.config.to_yaml())
             yield
 
@@ -100,11 +94,7 @@ class Run:
     def load_weights(self, best: bool = False) -> dict[str, Tensor]:
         path = self._weights_path(best)
         if not path.exists():
-            cause = (
-                "no validation split was scored"
-                if best
-                else "training has not ended. Run its `edet train` again"
-            )
+            cause = "no validation split was scored" if best else "training has not ended. Run its `edet train` again"
             raise EdetError(f"{self.folder} has no {path.name}: {cause}.")
         try:
             return safetensors.torch.load_file(path)

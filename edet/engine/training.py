@@ -74,9 +74,7 @@ def _read_data(config: DataConfig) -> tuple[tuple[str, ...], list[Record], list[
     if not any(record.trainable.any() for record in records):
         raise EdetError(f"{', '.join(config.train)} has no objects of known classes to train on.")
     log.info("Training on %s", describe(records, classes))
-    validation, test = (
-        read_checked(catalog, specs, skip_missing=True) for specs in (config.val, config.test)
-    )
+    validation, test = (read_checked(catalog, specs, skip_missing=True) for specs in (config.val, config.test))
     return classes, records, validation, test
 
 
@@ -103,14 +101,10 @@ def _start_or_resume(run: Run, device: torch.device) -> Learner:
     elif checkpoint is not None:
         learner.load_state_dict(checkpoint)
         log.info("Resuming from step %d.", learner.steps_done)
-    log.info(
-        "Running on %d × %s in %s.", distributed.world_size(), device.type, str(dtype).removeprefix("torch.")
-    )
+    log.info("Running on %d × %s in %s.", distributed.world_size(), device.type, str(dtype).removeprefix("torch."))
     return learner
 
 
 def _stream(records: list[Record], config: Config) -> TrainingStream:
     sizes = config.train.batch_size, config.runtime.images_per_pass
-    return TrainingStream(
-        records, config.input, config.seed, *sizes, distributed.rank(), distributed.world_size()
-    )
+    return TrainingStream(records, config.input, config.seed, *sizes, distributed.rank(), distributed.world_size())

@@ -60,11 +60,7 @@ class Dirichlet:
     @property
     def expected_log(self) -> Tensor:
         """E[ln p] = ψ(α) − ψ(S), [..., K]"""
-        return (
-            self.log_mean
-            + digamma_minus_log(self.log_alpha)
-            - digamma_minus_log(self.log_strength)[..., None]
-        )
+        return self.log_mean + digamma_minus_log(self.log_alpha) - digamma_minus_log(self.log_strength)[..., None]
 
     @property
     def uncertainty(self) -> Tensor:
@@ -96,11 +92,7 @@ class Dirichlet:
         log_s = log_k + log_s_over_k
         digamma_growth = log_s_over_k + (digamma_minus_log(log_s) - digamma_minus_log(log_k))
         entropy_growth = gamma_entropy(log_s) - gamma_entropy(log_k)
-        return (
-            entropy_growth
-            + (self.num_classes - 1) * digamma_growth
-            - (gamma_entropy(self.log_alpha) - 1).sum(-1)
-        )
+        return entropy_growth + (self.num_classes - 1) * digamma_growth - (gamma_entropy(self.log_alpha) - 1).sum(-1)
 
     def to_torch(self) -> torch.distributions.Dirichlet:
         """The same distribution as a `torch.distributions` object, to sample from."""

@@ -36,9 +36,7 @@ def squared_error_risk(logits: Tensor, target: Tensor, reduction: Reduction = "n
     return _reduce(((y - p.mean) ** 2 + p.variance).sum(-1), target, reduction)
 
 
-def hybrid_loss(
-    logits: Tensor, target: Tensor, mse_weight: float = 0.5, reduction: Reduction = "none"
-) -> Tensor:
+def hybrid_loss(logits: Tensor, target: Tensor, mse_weight: float = 0.5, reduction: Reduction = "none") -> Tensor:
     """(1 − λ) × Eq. 5 + λ × Eq. 6 (Eq. 7), with λ = `mse_weight`."""
     if not 0 <= mse_weight <= 1:
         raise ValueError(f"mse_weight must lie in [0, 1], not {mse_weight}")

@@ -40,9 +40,7 @@ def open_set_metrics(
         total = int(np.sum((objects.labels == label) & ~objects.ignored))
         hits, attempts = hit[rows].cumsum(), counted[rows].cumsum()
         recall = hits / max(total, 1)
-        precisions.append(
-            100 * average_precision(recall, hits / attempts.clip(min=1), eleven_point) if total else None
-        )
+        precisions.append(100 * average_precision(recall, hits / attempts.clip(min=1), eleven_point) if total else None)
         recalls.append(100 * float(recall.max(initial=0)) if total else None)
         errors.append(int(on_unknown[rows].sum()))
         if label != UNKNOWN and len(recall):

@@ -6,7 +6,7 @@ from itertools import pairwise
 import timm
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 from timm.layers import freeze_batch_norm_2d
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ class BackboneConfig(Settings):
     pretrained: bool = True
     frozen_norms: bool = True
     frozen_stride: NonNegativeInt = 0  # layers up to this stride do not train: 4 is the stem and first stage
-    options: dict[str, bool | int | float | list[int]] = {}  # passed to timm.create_model
+    options: dict[str, bool | int | float | list[int]] = Field(default_factory=dict)  # passed to timm.create_model
 
 
 class Backbone(nn.Module):
@@ -84,11 +84,7 @@ class Backbone(nn.Module):
                 "model.backbone.options: {dynamic_img_size: true} for a ViT, {strict_img_size: false} for a Swin."
             ) from error
         self.trunk.train()
-        early = [
-            level
-            for level, reduction in zip(maps, reductions, strict=True)
-            if reduction <= config.frozen_stride
-        ]
+        early = [level for level, reduction in zip(maps, reductions, strict=True) if reduction <= config.frozen_stride]
         trainable = _parameters_behind(maps) - _parameters_behind(early)
         for parameter in self.trunk.parameters():
             parameter.requires_grad_(parameter in trainable)

@@ -31,9 +31,7 @@ class FoldedConv2d(Conv2d):
     shift: Tensor
 
     def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
-        geometry = {
-            key: getattr(conv, key) for key in ("kernel_size", "stride", "padding", "dilation", "groups")
-        }
+        geometry = {key: getattr(conv, key) for key in ("kernel_size", "stride", "padding", "dilation", "groups")}
         super().__init__(conv.in_channels, conv.out_channels, bias=False, device="meta", **geometry)
         self.weight = conv.weight
         assert norm.running_mean is not None and norm.running_var is not None

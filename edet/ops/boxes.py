@@ -55,9 +55,7 @@ def encode(boxes: Tensor, references: Tensor, weights: DeltaWeights) -> Tensor:
 
 def decode(deltas: Tensor, references: Tensor, weights: DeltaWeights) -> Tensor:
     """The inverse of `encode`, with growth capped so that exp cannot overflow."""
-    dx, dy, dw, dh = (
-        delta / weight for delta, weight in zip(deltas.float().unbind(-1), weights, strict=True)
-    )
+    dx, dy, dw, dh = (delta / weight for delta, weight in zip(deltas.float().unbind(-1), weights, strict=True))
     rx, ry, rw, rh = _centres_and_sides(references)
     x, y = rx + dx * rw, ry + dy * rh
     half_w, half_h = (

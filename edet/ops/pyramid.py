@@ -48,10 +48,7 @@ class Pyramid:
         y, x = within_level // width + offsets[:, None], within_level % width + offsets
         inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
         index = self._first_rows(level)[..., None, None] + (y * width + x) * inside
-        return (
-            self.rows.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
-            * inside[..., None]
-        )
+        return self.rows.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape) * inside[..., None]
 
     def roi_align(self, boxes: Tensor, size: int, levels: int) -> Tensor:
         """Aligned RoIAlign of boxes [B, R, 4], each from the one of the first `levels` that suits its size.

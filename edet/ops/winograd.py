@@ -61,9 +61,7 @@ def _write_tiles(product: Tensor, out: Tensor) -> None:
     """Turns products [36, T, K] back into pixels, in out [B, H, W, K]."""
     images, height, width, channels = out.shape
     rows, columns = -(-height // 4), -(-width // 4)
-    tiles = (
-        (_A.T @ product.view(36, -1)).view(4, 4, images, rows, columns, channels).permute(2, 3, 0, 4, 1, 5)
-    )
+    tiles = (_A.T @ product.view(36, -1)).view(4, 4, images, rows, columns, channels).permute(2, 3, 0, 4, 1, 5)
     if height % 4 == width % 4 == 0:
         out.view(tiles.shape).copy_(tiles)
     else:
@@ -81,7 +79,7 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         shape = (len(x), len(weight), *x.shape[2:])
-        y = torch.empty(shape, memory_format=torch.channels_last)
+        y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
         pixels, out, filters = x.permute(0, 2, 3, 1), y.permute(0, 2, 3, 1), _filters(weight, flipped=False)
         for chunk in _chunks(pixels):
             _write_tiles(_spectrum(pixels[chunk]) @ filters.mT, out[chunk])
@@ -103,8 +101,6 @@ class _Convolution(torch.autograd.Function):
             _write_tiles(spectrum @ filters, grad_x[chunk])
             inputs = (_A @ _tiles(pixels[chunk], border=0).view(16, -1)).view(36, -1, x.shape[1])
             grad_filters.baddbmm_(spectrum.mT, inputs)
-        grad_weight = (
-            (_G.flip(1).T @ grad_filters.view(36, -1)).view(3, 3, *weight.shape[:2]).permute(2, 3, 0, 1)
-        )
+        grad_weight = (_G.flip(1).T @ grad_filters.view(36, -1)).view(3, 3, *weight.shape[:2]).permute(2, 3, 0, 1)
         grad_bias = upstream.sum((0, 1, 2)) if ctx.needs_input_grad[2] else None
         return grad_x.permute(0, 3, 1, 2), torch.empty_like(weight).copy_(grad_weight), grad_bias

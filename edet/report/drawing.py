@@ -9,14 +9,10 @@ DEFAULT_MIN_SCORE = 0.3
 _SMALLEST_PICTURE = 512  # smaller images are enlarged, to leave room for the captions
 
 
-def draw_detections(
-    image: Image.Image, found: Detections, min_score: float = DEFAULT_MIN_SCORE
-) -> Image.Image:
+def draw_detections(image: Image.Image, found: Detections, min_score: float = DEFAULT_MIN_SCORE) -> Image.Image:
     """Each caption gives the name, the score and the uncertainty u."""
     scale = max(1.0, _SMALLEST_PICTURE / max(image.size))
-    picture = image.resize(
-        (round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC
-    )
+    picture = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
     canvas = ImageDraw.Draw(picture)
     line = max(2, max(picture.size) // 300)
     font = ImageFont.load_default(max(14, max(picture.size) // 60))

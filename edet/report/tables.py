@@ -37,9 +37,7 @@ def summary_table(all_scores: Sequence[Scores]) -> str:
 
 
 def per_class_table(scores: Scores) -> str:
-    rows = [
-        [name, *(cell(scores.metrics[f"{key}/{name}"]) for key in _PER_CLASS)] for name in _classes(scores)
-    ]
+    rows = [[name, *(cell(scores.metrics[f"{key}/{name}"]) for key in _PER_CLASS)] for name in _classes(scores)]
     rows.append(["unknown", cell(scores.metrics["AP_U"]), cell(scores.metrics["recall_U"]), "-"])
     return table([scores.split, *_PER_CLASS], rows)
 
@@ -50,15 +48,11 @@ def protocol_notes(all_scores: Sequence[Scores]) -> str:
     notes = [
         f"OpenDet's protocol: IoU > {MATCH_IOU}, WI at recall {WI_RECALL}, all-point AP"
         + (f" (11-point on {', '.join(eleven_point)})." if eleven_point else "."),
-        "Score floor: that of the result files; none is added."
-        if floor is None
-        else f"Score floor: {floor}.",
+        "Score floor: that of the result files; none is added." if floor is None else f"Score floor: {floor}.",
     ]
     for scores in all_scores:
         if absent := [name for name in _classes(scores) if scores.metrics[f"AP/{name}"] is None]:
-            notes.append(
-                f"Left out of the means on {scores.split}, having no objects there: {', '.join(absent)}."
-            )
+            notes.append(f"Left out of the means on {scores.split}, having no objects there: {', '.join(absent)}.")
     return "\n".join(notes)
 
 

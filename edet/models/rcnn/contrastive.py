@@ -18,9 +18,10 @@ from edet.settings import Fraction, Settings
 
 
 class ContrastiveConfig(Settings):
-    weight: NonNegativeFloat = 0.4  # ν
-    decay: bool = False  # whether the weight falls linearly to 0 over the run
-    denominator: Literal["other_classes", "all"] = "other_classes"
+    # As printed, Eq. 13 is {weight: 0.4, decay: false, denominator: other_classes}, which measured worse.
+    weight: NonNegativeFloat = 0.05  # ν
+    decay: bool = True  # whether the weight falls linearly to 0 over the run
+    denominator: Literal["other_classes", "all"] = "all"
     temperature: PositiveFloat = 0.1
     width: PositiveInt = 128
     anchor_iou: Fraction = 0.5
@@ -114,10 +115,7 @@ class ContrastiveLearner(nn.Module):
         attraction = (embeddings * bank.centroids[labels]).sum(-1) / temperature
         rivals = bank.filled.expand(*labels.shape, -1, -1)
         if self.config.denominator == "other_classes":
-            rivals = (
-                rivals
-                & (labels[..., None] != torch.arange(len(bank.queues), device=labels.device))[..., None]
-            )
+            rivals = rivals & (labels[..., None] != torch.arange(len(bank.queues), device=labels.device))[..., None]
         rivals = rivals.flatten(-2)
         repulsion = similarity.masked_fill(~rivals, -1e4).logsumexp(-1)
         return repulsion - attraction, (bank.lengths[labels] > 0) & rivals.any(-1)

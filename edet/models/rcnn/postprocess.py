@@ -37,9 +37,7 @@ def select_detections(
     unknown = relabelled | (scores.discovered & usable)
     # Line 15: NMS within the unknown class.
     one_group = pair_labels.new_zeros(count)
-    unknown_rois, found = best_after_nms(
-        boxes, scores.unknown, unknown, one_group, config.nms_iou, config.max_unknown
-    )
+    unknown_rois, found = best_after_nms(boxes, scores.unknown, unknown, one_group, config.nms_iou, config.max_unknown)
     # Lifted above the floor, which every reported detection clears; their order stays.
     unknown_scores = config.score_floor + (1 - config.score_floor) * take(scores.unknown, unknown_rois)
 

@@ -30,9 +30,7 @@ class EvidentialHead(Head):
         self.config = config
         self.classifier = DirichletHead(in_features, num_classes + 1, config.cosine_scale)
         self.contrastive = (
-            None
-            if config.contrastive is None
-            else ContrastiveLearner(config.contrastive, in_features, num_classes)
+            None if config.contrastive is None else ContrastiveLearner(config.contrastive, in_features, num_classes)
         )
 
     def loss(self, features: Tensor, rois: SampledRois, progress: float) -> dict[str, Tensor]:

@@ -1,0 +1,49 @@
+"""The documentation's examples run, and what it says of the code is true."""
+
+import ast
+import re
+import shutil
+
+import pytest
+from helpers import ROOT, noise
+
+from edet.config import load_config
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[0])
+def test_python_examples_run(code, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run, "runs/eod_voc")
+    noise(80, 60).save("street.jpg")
+    exec(code, {})
+
+
+def test_the_example_experiment_loads(tmp_path):
+    (text,) = blocks("yaml")
+    (tmp_path / "mine.yaml").write_text(text)
+    assert load_config(tmp_path / "mine.yaml").train.steps == 5000
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_imports_point_down_the_table():
+    rows = re.findall(r"^\| (`edet\..*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    depth = {name: number for number, row in enumerate(rows) for name in re.findall(r"`edet\.(\w+)`", row)}
+    for path in (ROOT / "edet").rglob("*.py"):
+        place = path.relative_to(ROOT / "edet").parts[0].removesuffix(".py")
+        if place.startswith("__"):
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("edet"):
+                imported = f"{node.module}.{node.names[0].name}".split(".")[1]
+                assert depth[imported] >= depth[place], f"{path} imports {imported}"
