@@ -54,7 +54,7 @@ class TrainConfig(Settings):
     warmup: Fraction = 100 / 35_000  # this and the drops are fractions of the run
     drops: tuple[Fraction, ...] = (21 / 32, 29 / 32)  # each multiplies the learning rate by 0.1
     clip_norm: PositiveFloat | None = None
-    ema_decay: float | None = Field(None, gt=0, lt=1)
+    ema_decay: float | None = Field(default=None, gt=0, lt=1)
     evaluations: NonNegativeInt = 7  # times that data.val is scored, evenly spaced
 
 
@@ -71,7 +71,7 @@ class RuntimeConfig(Settings):
 
 class Config(Settings):
     description: str = ""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     model: FasterRcnnConfig = FasterRcnnConfig()
     data: DataConfig
     input: InputConfig = InputConfig()

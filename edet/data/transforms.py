@@ -19,11 +19,11 @@ _FEWEST_SLOTS = 4
 
 
 class InputConfig(Settings):
-    train_short_sides: tuple[PositiveInt, ...] = Field(tuple(range(480, 801, 32)), min_length=1)
+    train_short_sides: tuple[PositiveInt, ...] = Field(default=tuple(range(480, 801, 32)), min_length=1)
     test_short_side: PositiveInt = 800
     max_long_side: PositiveInt = 1333
     flip: Fraction = 0.5
-    bucket: PositiveInt = Field(160, multiple_of=32)  # batches are padded to multiples of this
+    bucket: PositiveInt = Field(default=160, multiple_of=32)  # batches are padded to multiples of this
 
     def resized(self, height: int, width: int, short_side: int) -> Size:
         scale = min(short_side / min(height, width), self.max_long_side / max(height, width))

@@ -23,7 +23,7 @@ def choose_device(name: str = "auto") -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or (number and not number.isdigit()):
         raise EdetError(f"The device must be auto, cpu, cuda or cuda:N, not '{name}'.")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise EdetError(f"There is no cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs here.")
     return torch.device("cuda", index)

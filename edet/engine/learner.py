@@ -70,7 +70,8 @@ class Learner:
                 with autocast(self.device, self.dtype):
                     terms = self.loss(batch.to(self.device), progress)
                 # DDP averages over ranks, where the shares have to add up.
-                self.scaler.scale(sum(terms.values()) * (share * distributed.world_size())).backward()
+                total = torch.stack(list(terms.values())).sum()
+                self.scaler.scale(total * (share * distributed.world_size())).backward()
             values = {name: values.get(name, 0) + term.detach() * share for name, term in terms.items()}
 
         self.scaler.unscale_(self.optimizer)

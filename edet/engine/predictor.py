@@ -59,7 +59,8 @@ class Predictor:
         by_canvas = defaultdict(list)
         for place, (sample, _) in enumerate(prepared):
             by_canvas[self.config.input.canvas([sample.size])].append(place)
-        results, per_pass = {}, self.config.runtime.images_per_pass
+        results: dict[int, Detections] = {}
+        per_pass = self.config.runtime.images_per_pass
         for canvas, places in by_canvas.items():
             for first in range(0, len(places), per_pass):
                 chosen = places[first : first + per_pass]

@@ -29,7 +29,7 @@ def best_overlaps(
     Loops over places within a group, not over groups, so time and memory are linear in the split's size.
     """
     order = np.argsort(object_groups, kind="stable")
-    first, end = (np.searchsorted(object_groups[order], groups, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    first, end = (np.searchsorted(object_groups[order], groups, side) for side in ("left", "right"))
     best_iou, best_object = np.zeros(len(groups)), np.full(len(groups), -1)
     active, place = np.flatnonzero(first < end), 0
     while len(active):

@@ -20,7 +20,7 @@ _DELTA_WEIGHTS = (1.0, 1.0, 1.0, 1.0)
 
 class RpnConfig(Settings):
     smallest_anchor: PositiveFloat = 32  # on P2; it doubles with each level
-    aspect_ratios: tuple[PositiveFloat, ...] = Field((0.5, 1.0, 2.0), min_length=1)  # height / width
+    aspect_ratios: tuple[PositiveFloat, ...] = Field(default=(0.5, 1.0, 2.0), min_length=1)  # height / width
     negative_iou: Fraction = 0.3
     positive_iou: Fraction = 0.7
     samples: PositiveInt = 256
