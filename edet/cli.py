@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import platform
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -153,10 +154,15 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _scores(args: argparse.Namespace) -> "list[Scores]":
+    # --data takes every word after it, overrides included.
+    args.overrides += [word for word in args.data or () if re.match(r"[\w.]+=", word)]
+    args.data = [word for word in args.data or () if word not in args.overrides]
     if (args.run is None) == (args.detections is None):
         raise EdetError("Give either a run folder or --detections DIR.")
     if args.detections is not None and not args.data:
         raise EdetError("--detections needs --data NAME:SPLIT, the split that they were made on.")
+    if args.detections is not None and args.overrides:
+        raise EdetError("Overrides change a model's predictions, so they cannot apply to --detections.")
     from edet.engine.evaluation import score_files, score_run
 
     if args.detections is not None:

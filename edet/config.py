@@ -150,7 +150,7 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def _validate(values: dict[str, Any], overrides: Sequence[str], origin: str) -> Config:
     changes: dict[str, Any] = {}
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise EdetError(f"'{override}' is not an override. Write key=value, such as train.steps=100.")

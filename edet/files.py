@@ -16,14 +16,18 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that replaces `path` once the block has ended without an error."""
+def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a scratch path that replaces `path` once the block has ended without an error.
+
+    `durable` also waits for the disk, which guards against a power cut but is too slow for many small files.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     try:
         yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        if durable:
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -2,11 +2,20 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from edet.errors import suggest
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def _rising(ramp: tuple[float, float]) -> tuple[float, float]:
+    if not 0 <= ramp[0] <= ramp[1] <= 1:
+        raise ValueError("give [start, end] as fractions of the run, with 0 ≤ start ≤ end ≤ 1, not as steps")
+    return ramp
+
+
+Ramp = Annotated[tuple[float, float], AfterValidator(_rising)]
 
 
 class Settings(BaseModel):

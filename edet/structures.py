@@ -60,7 +60,7 @@ class Detections(_TensorFields):
         return len(self.scores)
 
     def __getitem__(self, index: Tensor | slice | int | list[int]) -> Self:
-        rows = [index] if isinstance(index, int) else index
+        rows = torch.arange(len(self), device=self.scores.device)[index].reshape(-1)  # one index keeps its row
         return self._map(lambda tensor: tensor[rows])
 
     @property

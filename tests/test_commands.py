@@ -31,6 +31,7 @@ def test_an_image_gives_the_same_detections_in_any_form_and_company(run, tmp_pat
     assert len(alone) > 0 and torch.equal(alone.scores, alone.scores.sort(descending=True).values)
     for found in same:
         torch.testing.assert_close(fields(found), fields(alone), atol=1e-3, rtol=1e-4)
+    assert alone[alone.scores.argmax()].names == alone[np.int64(0)].names == next(iter(alone)).names == alone.names[:1]
     assert predictor.predict([]) == [] and len(predictor.predict(image, min_score=1)[0]) == 0
 
 
@@ -77,6 +78,10 @@ def test_test_time_overrides_apply_and_leave_the_saved_figures(run, experiment):
     (spec,), (saved,) = load_config(experiment).data.test, (run / "eval").glob("*/metrics.json")
     closed = edet.evaluate(run, overrides=["model.head.foreground_threshold=1", "model.head.background_threshold=1"])
     assert closed[spec]["recall_U"] == 0 < json.loads(saved.read_text())["recall_U"]
+    assert main(["eval", str(run), "--data", spec, "input.test_short_side=48"]) == 0
+    for override, message in (("train.steps=9", "only in training"), ("runtime.device=cuda:99", "no cuda:99")):
+        with pytest.raises(EdetError, match=message):
+            edet.load(run, torch.device("cpu"), overrides=override)
 
 
 def test_the_script_defaults_to_the_papers_run_and_tables(run, data_root, tmp_path, monkeypatch, capsys):

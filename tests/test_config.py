@@ -47,6 +47,7 @@ def test_a_users_file_may_build_on_a_shipped_one(tmp_path):
         ("eod_voc", "model.head.kl_treshold=1", "Did you mean 'kl_threshold'"),
         ("eod_voc", "model.head.name=dirichelt", "Did you mean 'dirichlet'"),
         ("eod_voc", "data.test=[voc207:test]", "Did you mean 'voc2007'"),
+        ("eod_voc", "model.head.kl_ramp=[20000,30000]", "fractions of the run"),
         ("eod_voc", "train.steps=0", "train.steps"),
         ("eod_voc", "train.steps", "key=value"),
         ("eod_voc", "seed=!!python/object/apply:os.getpid []", "not valid YAML"),

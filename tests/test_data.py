@@ -10,7 +10,7 @@ from PIL import Image
 
 from edet.data import voc
 from edet.data.catalog import Catalog
-from edet.data.checks import check_split
+from edet.data.checks import read_checked
 from edet.data.images import load_image, verified_size
 from edet.data.stream import TrainingStream
 from edet.data.transforms import InputConfig, make_sample, object_slots
@@ -23,6 +23,10 @@ DOG = ("dog", (1, 1, 20, 30))
 
 def read(spec):
     return Catalog().read(spec)
+
+
+def checked(spec):
+    return read_checked(Catalog(), [spec])[0]
 
 
 def test_voc_reads_fractions_and_skips_parts(data_root):
@@ -56,7 +60,7 @@ def test_id_lists_may_have_a_bom_crlf_and_blank_lines(data_root):
 def test_bad_voc_labels_are_named(data_root, xml, message):
     (write_voc(data_root, "test", {"000001": []}) / "Annotations/000001.xml").write_text(xml)
     with pytest.raises(EdetError, match=message) as caught:
-        check_split(read("voc2007:test"))
+        checked("voc2007:test")
     assert "000001.xml" in str(caught.value)
 
 
@@ -88,8 +92,18 @@ def test_bad_coco_labels_are_named(tmp_path, change, message):
     content["annotations"][0] |= change
     path.write_text(json.dumps(content))
     with pytest.raises(EdetError, match=message) as caught:
-        check_split(read(spec))
+        checked(spec)
     assert str(path) in str(caught.value)
+
+
+def test_boxes_given_as_fractions_are_refused(tmp_path):
+    spec, path = write_coco(tmp_path, 2), tmp_path / "labels.json"
+    content = json.loads(path.read_text())
+    for item in content["annotations"]:
+        item["bbox"] = [value / 80 for value in item["bbox"]]
+    path.write_text(json.dumps(content))
+    with pytest.raises(EdetError, match="fractions of the image"):
+        checked(spec)
 
 
 def test_voc_coco_mixes_the_official_layouts(data_root):
@@ -98,8 +112,7 @@ def test_voc_coco_mixes_the_official_layouts(data_root):
     write_official_coco(data_root, "val2017", {12: [("person", [0, 0, 5, 5], 0)]})
     (data_root / "voc_coco").mkdir()
     (data_root / "voc_coco/voc_coco_20_40_test.txt").write_text("000009\n000000000009\n000000000012\n")
-    split = read("voc_coco:20")
-    check_split(split)
+    split = checked("voc_coco:20")
     assert [record.image.parent.name for record in split.records] == ["JPEGImages", "train2017", "val2017"]
     mixed = split.records[1]
     assert mixed.labels.tolist() == [voc.CLASSES.index("sofa"), -1]
@@ -114,21 +127,19 @@ def test_missing_data_says_where_it_looked_and_what_to_run(data_root):
         read("voc2012:trainval")
     (write_voc(data_root, "test", {"000001": [DOG]}) / "JPEGImages/000001.jpg").unlink()
     with pytest.raises(MissingDataError, match=r"1 of 1 images.*000001.jpg"):
-        check_split(read("voc2007:test"))
+        checked("voc2007:test")
 
 
 def test_a_truncated_image_is_found_by_the_check(data_root):
     image = write_voc(data_root, "test", {"000001": [DOG]}) / "JPEGImages/000001.jpg"
     image.write_bytes(image.read_bytes()[:-500])
     with pytest.raises(EdetError, match=r"000001\.jpg.*truncated"):
-        check_split(read("voc2007:test"))
+        checked("voc2007:test")
 
 
 def test_published_records_are_read(real_data, monkeypatch):
     monkeypatch.setenv("EDET_DATA", str(real_data / "original"))
-    voc_split, coco_split = read("voc2007:trainval"), read("coco:val2017")
-    for split in (voc_split, coco_split):
-        check_split(split)
+    voc_split, coco_split = checked("voc2007:trainval"), checked("coco:val2017")
     xml = "".join(path.read_text() for path in (real_data / "original/VOCdevkit/VOC2007/Annotations").iterdir())
     assert sum(len(record.boxes) for record in voc_split.records) == xml.count("<object>")
     assert (len(coco_split.records), len(coco_split.classes)) == (40, 80)

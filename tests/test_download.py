@@ -95,7 +95,7 @@ def test_an_experiments_training_data_is_fetched_with_its_size_said_first(mirror
 
 def test_a_whole_coco_part_comes_as_its_archive(mirror):
     download(["coco:val2017"])
-    assert mirror.fetched == ["annotations_trainval2017.zip", "val2017.zip"]
+    assert sorted(mirror.fetched) == ["annotations_trainval2017.zip", "val2017.zip"]
 
 
 def test_a_cut_connection_leaves_no_partial_file_and_a_second_try_finishes(mirror, data_root):

@@ -95,7 +95,9 @@ def test_an_overlap_of_exactly_one_half_is_a_miss():
 def test_reproduces_opendets_evaluator(name, tolerance, real_data, tmp_path, monkeypatch, capsys):
     reference = real_data / "reference/open_set"
     with tarfile.open(reference / f"{name}.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        (tmp_path / name).mkdir()
+        for item in filter(tarfile.TarInfo.isfile, archive):
+            (tmp_path / name / item.name.rpartition("/")[2]).write_bytes(archive.extractfile(item).read())
     monkeypatch.setenv("EDET_DATA", str(real_data / "small"))
     assert eval_osod(["--detections", str(tmp_path / name), "--data", "voc_coco:small_test", "--json"]) == 0
     measured = json.loads(capsys.readouterr().out)["voc_coco:small_test"]

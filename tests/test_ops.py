@@ -9,7 +9,7 @@ from torchvision.models.detection._utils import BoxCoder
 from torchvision.ops.poolers import LevelMapper
 
 from edet.ops import winograd
-from edet.ops.boxes import best_after_nms, decode, encode, pairwise_iou
+from edet.ops.boxes import _nms_in_one_call, best_after_nms, decode, encode, pairwise_iou
 from edet.ops.pyramid import Pyramid
 from edet.ops.sampling import random_keys, sample_balanced
 
@@ -33,12 +33,16 @@ def test_large_half_precision_boxes_do_not_overflow():
     assert pairwise_iou(box, box).item() == 1
 
 
+@pytest.mark.parametrize("route", [torchvision.ops.batched_nms, _nms_in_one_call], ids=["cpu", "cuda"])
 @given(seeds, st.integers(1, 40))
-def test_nms_matches_one_call_per_image_and_group(seed, count):
+def test_nms_matches_one_call_per_image_and_group(route, seed, count):
     torch.manual_seed(seed)
     boxes, scores = random_boxes(3, 30), torch.randn(3, 30)
     candidate, groups = torch.rand(3, 30) < torch.tensor([[0.0], [0.5], [1.0]]), torch.randint(3, (30,))
-    index, filled = best_after_nms(boxes, scores, candidate, groups, 0.3, count)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("edet.ops.boxes.batched_nms", route)
+        index, filled = best_after_nms(boxes, scores, candidate, groups, 0.3, count)
+        assert not best_after_nms(boxes, scores, candidate & False, groups, 0.3, count)[1].any()
     for image in range(3):
         kept = []
         for group in range(3):

@@ -1,8 +1,10 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -51,6 +53,16 @@ def test_two_ranks_equal_one_with_an_empty_rank(experiment, run, tmp_path):
     assert done.returncode == 0, done.stderr
     assert_same_training(run, tmp_path / "two", 1e-4)
     assert done.stdout.count("mAP_K") == 1
+
+
+def test_two_ranks_start_from_the_same_loaded_weights_and_frozen_norms(experiment, run, tmp_path):
+    earlier = Run.open(shutil.copytree(run, tmp_path / "earlier"))
+    weights = earlier.load_weights()
+    earlier.save_weights({key: value + 0.3 * key.endswith((".scale", ".shift")) for key, value in weights.items()})
+    overrides = [f"model.weights={earlier.folder}", "train.steps=2", "train.batch_size=3", "data.test=[]"]
+    done = torchrun(2, "-m", "edet", "train", experiment, *overrides, "--out", tmp_path / "two")
+    assert done.returncode == 0, done.stderr
+    assert_same_training(edet.train(experiment, overrides, tmp_path / "one"), tmp_path / "two", 1e-4)
 
 
 def test_three_ranks_score_as_one_even_with_fewer_images_than_ranks(experiment, run, tmp_path):
@@ -114,6 +126,18 @@ def test_a_signal_saves_and_the_resumed_run_is_exact(experiment, tmp_path, numbe
         with pytest.raises(EdetError, match="saved at step 3"):
             edet.train(experiment, overrides, tmp_path / "broken")
     assert_same_training(*(edet.train(experiment, overrides, tmp_path / name) for name in ("whole", "broken")), 0)
+
+
+def test_sigterm_to_the_whole_job_saves_with_loader_workers_on(experiment, tmp_path):
+    command = [sys.executable, "-m", "edet", "train", experiment, "--out", tmp_path, "train.steps=2000"]
+    command += ["runtime.workers=2", "runtime.checkpoint_every=3"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as job:
+        while job.poll() is None and not (tmp_path / "checkpoint.pt").exists():
+            time.sleep(0.05)
+        os.killpg(job.pid, signal.SIGTERM)
+        output = job.communicate(timeout=60)[1]
+    assert f"saved at step {Run.open(tmp_path).load_checkpoint()['steps_done']} of 2000" in output
+    assert "Traceback" not in output
 
 
 def test_loader_workers_change_nothing(experiment, run, tmp_path):
@@ -185,9 +209,12 @@ def test_fine_tuning_keeps_the_body_and_changes_the_head_only_for_new_classes(ex
         "data.val=[]",
     ]
     before = Run.open(run).load_weights()
-    for name, overrides, head_kept in (("same", [], True), ("other", [f"data.train=[{other}]"], False)):
+    for name, overrides, head_kept in (
+        ("same", ["model.head.contrastive=null"], True),
+        ("other", [f"data.train=[{other}]"], False),
+    ):
         after = Run.open(edet.train(experiment, [*barely, *overrides], tmp_path / name)).load_weights()
-        close = {key: torch.allclose(before[key], after[key], atol=1e-3) for key in before}
+        close = {key: torch.allclose(before[key], after[key], atol=1e-3) for key in after}
         assert all(same for key, same in close.items() if not key.startswith("head."))
         assert close["head.classifier.layer.weight"] == head_kept
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from edet.data.catalog import Catalog, is_own_file, missing_data
 from edet.data.images import verified_size
 from edet.data.records import Record, Split
 from edet.errors import EdetError, MissingDataError
+from edet.progress import progress_bar
 from edet.structures import UNKNOWN
 
 log = logging.getLogger(__name__)
@@ -22,16 +24,24 @@ _OVERHANG_SHARE, _OVERHANG_PIXELS = 0.05, 2
 
 
 def read_checked(catalog: Catalog, specs: Sequence[str], skip_missing: bool = False) -> list[Split]:
-    splits = []
+    """All ranks get the same splits or the same error, even if only one node lacks the files."""
+    splits, sound = [], set[str]()
     for spec in specs:
+        absence = None
         try:
             split = catalog.read(spec)
-            check_split(split)
-            splits.append(split)
+            require_images(split)
         except MissingDataError as error:
+            absence = error
+        if absence := next(filter(None, distributed.gather_objects(absence)), None):
             if not skip_missing:
-                raise
-            log.warning("Going on without %s", error)
+                raise absence
+            log.warning("Going on without %s", absence)
+            continue
+        # The benchmark's splits share most of their images.
+        _check_records(replace(split, records=[record for record in split.records if record.origin not in sound]))
+        sound |= {record.origin for record in split.records}
+        splits.append(split)
     return splits
 
 
@@ -50,15 +60,18 @@ def require_images(split: Split) -> None:
         raise missing_data(split.name, f"{count} images are missing, such as {absent[0]}")
 
 
-def check_split(split: Split) -> None:
+def _check_records(split: Split) -> None:
     """Raises unless every image decodes to its labelled size, and every box makes sense. Ranks share the work."""
-    require_images(split)
     # Published COCO has a few boxes with no area, which users cannot fix; training leaves those out.
     allow_empty = split.name.startswith("coco:") and not is_own_file(split.name)
     share = split.records[distributed.rank() :: distributed.world_size()]
     with ThreadPoolExecutor(_THREADS) as pool:
-        found = list(pool.map(lambda record: _image_fault(record) or _box_fault(record, allow_empty), share))
+        checked = pool.map(lambda record: _image_fault(record) or _box_fault(record, allow_empty), share)
+        found = list(progress_bar(checked, desc=f"checking {split.name}", total=len(share), leave=False, unit="image"))
     faults = [fault for part in distributed.gather_objects(list(filter(None, found))) for fault in part]
+    reach = [record.boxes.max() for record in split.records if len(record.boxes)]
+    if reach and max(reach) <= 2:
+        faults.append(f"{split.records[0].origin}: the boxes look like fractions of the image. Give them in pixels.")
     if faults:
         more = [f"... and {len(faults) - _SHOWN:,} more"] * (len(faults) > _SHOWN)
         raise EdetError("\n  ".join([f"{split.name} has bad data:", *faults[:_SHOWN], *more]))

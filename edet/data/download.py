@@ -8,11 +8,11 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.request import Request, urlopen
 
 from filelock import FileLock
@@ -24,6 +24,7 @@ from edet.data.catalog import Catalog, parse_name
 from edet.data.checks import require_images
 from edet.errors import EdetError, MissingDataError
 from edet.files import atomic
+from edet.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -148,27 +149,32 @@ def _fetch_archives(archives: dict[str, Path]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
             archive = Path(scratch) / SOURCES[key].url.rpartition("/")[2]
-            with tqdm(desc=archive.name, total=sizes[key], unit="B", unit_scale=True) as bar:
+            with progress_bar(desc=archive.name, total=sizes[key], unit="B", unit_scale=True) as bar:
                 _fetch(SOURCES[key], archive, bar.update)
             _unpack(archive, folder)
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    """Files appear whole or not at all, and never replace one that is there."""
-    staging = archive.with_name("unpacked")
+    """Files appear whole or not at all, only inside `folder`, and never replace one that is there."""
     try:
-        if archive.suffix == ".zip":
-            with zipfile.ZipFile(archive) as zipped:
-                zipped.extractall(staging)
-        else:
-            shutil.unpack_archive(archive, staging, filter="data")
-    except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile) as error:
+        for name, content in _files_in(archive):
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise EdetError(f"Could not unpack {archive.name}: {name} would lie outside {folder}.")
+            if not (folder / name).exists():
+                with atomic(folder / name, durable=False) as scratch, scratch.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+    except (tarfile.TarError, zipfile.BadZipFile) as error:
         raise EdetError(f"Could not unpack {archive.name}: {error}") from error
-    for file in [path for path in staging.rglob("*") if path.is_file()]:
-        target = folder / file.relative_to(staging)
-        if not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.rename(target)
+
+
+def _files_in(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """Regular files only, so no links."""
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            yield from ((item.filename, zipped.open(item)) for item in zipped.infolist() if not item.is_dir())
+    else:
+        with tarfile.open(archive) as tar:
+            yield from ((item.name, file) for item in tar if item.isfile() and (file := tar.extractfile(item)))
 
 
 def _fetch_coco_images(catalog: Catalog, paths: set[Path]) -> None:
@@ -193,7 +199,7 @@ def _fetch_coco_images(catalog: Catalog, paths: set[Path]) -> None:
                     raise
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        for _ in tqdm(pool.map(fetch_image, sorted(paths)), desc="COCO images", total=len(paths)):
+        for _ in progress_bar(pool.map(fetch_image, sorted(paths)), desc="COCO images", total=len(paths)):
             pass
 
 

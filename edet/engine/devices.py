@@ -15,7 +15,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PATIENCE = timedelta(hours=1)  # ranks wait this long while the first one writes or scores
 
 
-def choose_device(name: str = "auto") -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, number = name.partition(":")
@@ -40,7 +40,8 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     reduced = dtype != torch.float32
-    return torch.autocast(device.type, dtype if reduced else None, enabled=reduced)
+    # Some torch releases cache a weight cast under no_grad and reuse it later, which loses its gradient.
+    return torch.autocast(device.type, dtype if reduced else None, enabled=reduced, cache_enabled=False)
 
 
 @contextmanager

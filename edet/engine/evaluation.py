@@ -7,7 +7,6 @@ from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
-from tqdm import tqdm
 
 from edet import distributed
 from edet.data.catalog import Catalog
@@ -16,12 +15,12 @@ from edet.data.images import load_image
 from edet.data.records import Record, Split
 from edet.data.voc_results import known_classes, read_results, write_results
 from edet.engine.devices import process_group
-from edet.engine.monitor import progress_options
 from edet.engine.predictor import Predictor, load
 from edet.errors import EdetError
 from edet.files import write_text
 from edet.metrics.boxes import Objects, Results
 from edet.metrics.open_set import Metrics, open_set_metrics
+from edet.progress import progress_bar
 from edet.report.drawing import draw_detections
 from edet.report.tables import Scores
 from edet.structures import Detections
@@ -100,16 +99,8 @@ def _predict_on_all_ranks(predictor: Predictor, records: list[Record]) -> list[D
     share = [record.image for record in records[distributed.rank() :: ranks]]
     mine: list[Detections] | EdetError
     try:
-        mine = list(
-            tqdm(
-                predictor.stream(share),
-                "evaluating",
-                len(share),
-                leave=False,
-                unit="image",
-                **progress_options(),
-            )
-        )
+        bar = progress_bar(predictor.stream(share), desc="evaluating", total=len(share), leave=False, unit="image")
+        mine = list(bar)
     except EdetError as error:  # shared below, so that no rank is left waiting
         mine = error
     shares = []

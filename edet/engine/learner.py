@@ -45,7 +45,8 @@ class Learner:
         self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self.loss: nn.Module = _Loss(model)
         if distributed.world_size() > 1:
-            self.loss = DistributedDataParallel(self.loss, broadcast_buffers=False)
+            # This also copies the first rank's weights and buffers (frozen norms among them), which it alone loaded.
+            self.loss = DistributedDataParallel(self.loss)
         self.average = None if config.ema_decay is None else copy.deepcopy(model).requires_grad_(False)
         self.steps_done = 0
         self.best_score = -math.inf

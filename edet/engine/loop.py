@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_PICTURES = 4
 _MOST_WORKERS = 8
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Loop:
@@ -81,7 +82,9 @@ class Loop:
             cores_per_rank = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             workers = min(_MOST_WORKERS, cores_per_rank) if on_gpu else 0
         steps = range(self.learner.steps_done, self.config.train.steps)
-        return DataLoader(self.stream, batch_size=None, sampler=steps, num_workers=workers, pin_memory=on_gpu)
+        return DataLoader(
+            self.stream, None, sampler=steps, num_workers=workers, pin_memory=on_gpu, worker_init_fn=_ignore_signals
+        )
 
     def _check_and_log(self) -> None:
         """Runs before every checkpoint, on values that all ranks share, so no NaN is saved and all stop together."""
@@ -128,6 +131,12 @@ class Loop:
         learner.model.train()
 
 
+def _ignore_signals(_worker: int) -> None:
+    """Schedulers signal every process of a job. Loader workers have to outlive that while the run is saved."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
     """Turns the first Ctrl-C or SIGTERM into a request to save and stop. A second Ctrl-C is not caught."""
@@ -139,7 +148,7 @@ def _stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield requested

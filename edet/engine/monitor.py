@@ -1,26 +1,13 @@
 """What a person watching a run sees: the progress bar and TensorBoard."""
 
-import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from edet import distributed
 from edet.metrics.open_set import Metrics
-
-
-def progress_options() -> dict[str, Any]:
-    """For tqdm: only the first rank shows a bar, and a log file gets a line every half minute."""
-    interval = 0.2 if sys.stderr.isatty() else 30
-    return {
-        "disable": not distributed.is_main(),
-        "mininterval": interval,
-        "maxinterval": 2 * interval,
-        "dynamic_ncols": True,
-    }
+from edet.progress import progress_bar
 
 
 class Monitor:
@@ -29,13 +16,12 @@ class Monitor:
     def __init__(self, folder: Path, steps_done: int, steps: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # slow to import, and only training needs it
 
-        self.bar = tqdm(
+        self.bar = progress_bar(
             desc="training",
             initial=steps_done,
             total=steps,
             unit="step",
             smoothing=0.05,
-            **progress_options(),
         )
         # Purging hides what a killed run logged after its last checkpoint.
         self.writer = SummaryWriter(str(folder), purge_step=steps_done + 1) if distributed.is_main() else None

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image
-from tqdm import tqdm
 
 from edet.data.images import SUFFIXES, load_image
-from edet.engine.monitor import progress_options
 from edet.engine.predictor import Predictor
 from edet.errors import EdetError
 from edet.files import atomic
+from edet.progress import progress_bar
 from edet.report.drawing import DEFAULT_MIN_SCORE, draw_detections
 from edet.structures import Detections
 
@@ -75,7 +74,7 @@ def _find_images(inputs: Sequence[Path], own_pictures: Path) -> list[Path]:
 
 def _predict_readable(predictor: Predictor, paths: list[Path]) -> Iterator[tuple[Path, Image.Image, Detections]]:
     per_pass = predictor.config.runtime.images_per_pass
-    with tqdm(desc="predicting", total=len(paths), unit="image", leave=False, **progress_options()) as bar:
+    with progress_bar(desc="predicting", total=len(paths), unit="image", leave=False) as bar:
         for first in range(0, len(paths), per_pass):
             images = {}
             for path in paths[first : first + per_pass]:

@@ -75,16 +75,23 @@ def _rescaled(found: Detections, resized: Size, original: Size) -> Detections:
     return replace(found, boxes=found.boxes / before * after)
 
 
-def load(run: str | Path, device: str = "auto", best: bool = False, overrides: Sequence[str] = ()) -> Predictor:
+def load(
+    run: str | Path, device: str | torch.device = "auto", best: bool = False, overrides: Sequence[str] = ()
+) -> Predictor:
     """Opens a run folder to predict with.
 
     `best` takes the weights that scored best on validation, in place of the final ones. `overrides` change
     test-time settings, such as `model.head.foreground_threshold=0.05`.
     """
-    opened, where = Run.open(run), choose_device(device)
-    # The precision that suited the training machine may not exist on this one; fp32 always does.
-    portable = [] if opened.config.runtime.precision == "fp32" else ["runtime.precision=auto"]
-    config = opened.config.overridden([*portable, *overrides])
+    opened = Run.open(run)
+    # The training machine's device and precision may not exist on this one; fp32 always does.
+    precision = "fp32" if opened.config.runtime.precision == "fp32" else "auto"
+    here = opened.config.overridden([f"runtime.device={device}", f"runtime.precision={precision}"])
+    config = here.overridden(overrides)
+    where = choose_device(config.runtime.device)
+    for key in here.differences(config):
+        if key.startswith(("seed", "train.", "data.train", "data.unknown")):
+            raise EdetError(f"{key} acts only in training, so it cannot be changed for a finished run.")
     weights = opened.load_weights(best)
     with torch.random.fork_rng(devices=[]):  # initial weights are thrown away, so leave the caller's generator be
         model = config.model.build(opened.classes)

@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms
+from torchvision.ops import batched_nms, nms
 
 DeltaWeights = tuple[float, float, float, float]
 
@@ -79,10 +79,16 @@ def best_after_nms(
     Returns their indices [B, min(count, N)] by falling score, and a mask of the slots that are filled.
     """
     image, slot = candidate.nonzero(as_tuple=True)
-    group = (image * scores.shape[1] + groups[slot]).unique(return_inverse=True)[1]
-    # batched_nms shifts groups apart. In float32 that would round a box by its place in the batch.
-    kept = batched_nms(boxes[image, slot].double(), scores[image, slot].double(), group, iou_threshold)
+    # In float64, as shifting groups apart in float32 would round a box by its place in the batch.
+    inputs = boxes[image, slot].double(), scores[image, slot].double(), image * scores.shape[1] + groups[slot]
+    kept = (_nms_in_one_call if boxes.is_cuda else batched_nms)(*inputs, iou_threshold)
     survives = torch.zeros_like(candidate)
     survives[image[kept], slot[kept]] = True
     order = scores.masked_fill(~survives, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :count]
     return order, survives.gather(1, order)
+
+
+def _nms_in_one_call(boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:
+    """`batched_nms` loops over groups when there are many boxes. That suits a CPU, but a GPU waits on each."""
+    spacing = boxes.max() - boxes.min() + 1 if len(boxes) else 0
+    return nms(boxes + (groups * spacing)[:, None], scores, iou_threshold)

@@ -89,15 +89,14 @@ class FasterRcnn(Detector):
         self.head.finish_step()
 
     def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...]) -> None:
-        def head_shapes(state: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
-            return {key: tuple(value.shape) for key, value in state.items() if key.startswith("head.")}
-
-        own = self.state_dict()
-        if classes != self.classes or head_shapes(weights) != head_shapes(own):
-            log.info("The classes or the kind of head differ from model.weights, so the head starts afresh.")
-            body = {key: value for key, value in weights.items() if key not in head_shapes(weights)}
-            weights = body | {key: own[key] for key in head_shapes(own)}
-        self.load_state_dict(weights)
+        # The body must fit exactly. The head keeps what still means the same and has the same shape.
+        head = {key: value for key, value in self.state_dict().items() if key.startswith("head.")}
+        fitting = {key for key in head if key in weights and weights[key].shape == head[key].shape}
+        kept = fitting if classes == self.classes else set()
+        if fresh := [key for key in head if key not in kept]:
+            log.info("The classes or the head differ from model.weights, so these start afresh: %s", ", ".join(fresh))
+        loaded = {key: value for key, value in weights.items() if key in kept or not key.startswith("head.")}
+        self.load_state_dict(head | loaded)
 
     def _pool(self, pyramid: Pyramid, boxes: Tensor) -> Tensor:
         """boxes [B, R, 4] to [B, R, size² × width], from P2–P5."""

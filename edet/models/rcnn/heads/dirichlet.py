@@ -7,13 +7,13 @@ from edet.evidential import DirichletHead, hybrid_loss, kl_regularizer, linear_r
 from edet.models.rcnn.contrastive import ContrastiveConfig, ContrastiveLearner
 from edet.models.rcnn.heads import Head, HeadConfig, RoiScores
 from edet.models.rcnn.rois import SampledRois
-from edet.settings import Fraction
+from edet.settings import Fraction, Ramp
 
 
 class Config(HeadConfig):
     # Ramps run from 0 to 1 between two fractions of the run; the paper's has 35,000 steps.
-    mse_ramp: tuple[NonNegativeFloat, NonNegativeFloat] = (0, 25 / 35)  # λ_t; [0, 0] is Eq. 6, [1, 1] Eq. 5
-    kl_ramp: tuple[NonNegativeFloat, NonNegativeFloat] = (20 / 35, 30 / 35)  # γ_t
+    mse_ramp: Ramp = (0, 25 / 35)  # λ_t; [0, 0] is Eq. 6, [1, 1] Eq. 5
+    kl_ramp: Ramp = (20 / 35, 30 / 35)  # γ_t
     kl_weight: NonNegativeFloat = 0.05  # β
     kl_threshold: PositiveFloat | None = 1000.0  # τ; null gives Sensoy's term
     contrastive: ContrastiveConfig | None = ContrastiveConfig()
