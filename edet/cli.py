@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         "images", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER", help="folders are searched in depth"
     )
     predict.add_argument("--out", required=True, type=Path, metavar="DIR", help="for detections.json and pictures/")
-    predict.add_argument("--min-score", type=_score, metavar="S", help="default: list all, and draw those from 0.3")
+    predict.add_argument("--min-score", type=_score, metavar="S", help="default: list all, and draw the best")
     _add_model_arguments(predict)
     predict.set_defaults(command=_predict)
 

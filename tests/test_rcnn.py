@@ -251,6 +251,7 @@ def test_unknowns_never_push_out_known_detections():
 
 def test_unknown_scores_keep_the_authors_order():
     logits = torch.randn(1, 200, 3) * math.log(10)
+    logits[..., 2] = logits[..., :2].amax(-1) - 1  # foreground: the authors' background branch never fires
     head = parse_head_config({"name": "dirichlet"}).build(3, 2)
     head.classifier.layer = torch.nn.Identity()
     alpha = logits.double().exp() + 1

@@ -13,7 +13,7 @@ from edet.engine.predictor import Predictor
 from edet.errors import EdetError
 from edet.files import atomic
 from edet.progress import progress_bar
-from edet.report.drawing import DEFAULT_MIN_SCORE, draw_detections
+from edet.report.drawing import draw_detections
 from edet.structures import Detections
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def predict_files(predictor: Predictor, inputs: Sequence[Path], out: Path, min_s
             file.write(("," if done else "") + "\n" + json.dumps(entry))
             target = pictures / f"{absolute[path].relative_to(common)}.jpg"
             target.parent.mkdir(parents=True, exist_ok=True)
-            draw_detections(image, kept, DEFAULT_MIN_SCORE if min_score is None else 0).save(target, quality=92)
+            draw_detections(image, kept, min_score).save(target, quality=92)
             done += 1
         file.write("\n]\n")
     log.info("Wrote detections.json and pictures for %d images to %s", done, out)

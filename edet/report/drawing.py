@@ -5,18 +5,21 @@ from PIL import Image, ImageDraw, ImageFont
 from edet.structures import Detections
 
 KNOWN_COLOUR, UNKNOWN_COLOUR = (0, 114, 200), (235, 110, 0)  # told apart with any colour blindness
-DEFAULT_MIN_SCORE = 0.3
+_WORTH_SEEING, _MOST_UNKNOWNS = 0.3, 5  # a photograph has dozens of uncertain boxes, which would bury it
 _SMALLEST_PICTURE = 512  # smaller images are enlarged, to leave room for the captions
 
 
-def draw_detections(image: Image.Image, found: Detections, min_score: float = DEFAULT_MIN_SCORE) -> Image.Image:
-    """Each caption gives the name, the score and the uncertainty u."""
+def draw_detections(image: Image.Image, found: Detections, min_score: float | None = None) -> Image.Image:
+    """Each caption gives the name, the score and the uncertainty u. With no `min_score`, a readable selection."""
+    found = found[found.scores >= (_WORTH_SEEING if min_score is None else min_score)]
+    if min_score is None:
+        found = found[~found.unknown | (found.unknown.cumsum(0) <= _MOST_UNKNOWNS)]
     scale = max(1.0, _SMALLEST_PICTURE / max(image.size))
     picture = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
     canvas = ImageDraw.Draw(picture)
     line = max(2, max(picture.size) // 300)
     font = ImageFont.load_default(max(14, max(picture.size) // 60))
-    for detection in reversed(found[found.scores >= min_score].as_dicts()):  # the best end up on top
+    for detection in reversed(found.as_dicts()):  # the best end up on top
         x1, y1, x2, y2 = (scale * edge for edge in detection["box"])
         colour = UNKNOWN_COLOUR if detection["unknown"] else KNOWN_COLOUR
         if detection["unknown"]:

@@ -52,13 +52,15 @@ class EvidentialHead(Head):
         mean, u = dirichlet.mean, dirichlet.uncertainty
         known, background = mean[..., :-1], mean[..., -1]
         best_known = known.amax(-1)
+        is_background = background > best_known
         # The authors rank unknowns by 15u + class score; x / (1 + x) keeps that order inside [0, 1].
-        rank = 15 * u + best_known
+        # A background proposal has no class, so it takes its probability of being any object.
+        rank = 15 * u + best_known.where(~is_background, 1 - background)
         return RoiScores(
             known=known,
             unknown=rank / (1 + rank),
             rejected=u > self.config.foreground_threshold,
-            discovered=(background > best_known) & (u > self.config.background_threshold),
+            discovered=is_background & (u > self.config.background_threshold),
             uncertainty=u,
             aleatoric=dirichlet.aleatoric,
             epistemic=dirichlet.epistemic,
