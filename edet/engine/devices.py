@@ -40,8 +40,7 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     reduced = dtype != torch.float32
-    # Some torch releases cache a weight cast under no_grad and reuse it later, which loses its gradient.
-    return torch.autocast(device.type, dtype if reduced else None, enabled=reduced, cache_enabled=False)
+    return torch.autocast(device.type, dtype if reduced else None, enabled=reduced)
 
 
 @contextmanager
@@ -51,7 +50,13 @@ def process_group(device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(device)
     joining = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
     if joining:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        stdout = os.dup(1)
+        os.dup2(2, 1)  # torch 2.9's gloo greets on stdout, which belongs to --json
+        try:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
     yield
     # Not after an error: other ranks may be inside a collective, and torchrun ends them once this one exits.
     if joining:
