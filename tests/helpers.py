@@ -136,5 +136,8 @@ def logged(run, tag):
     """A TensorBoard scalar's values by step."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    events = EventAccumulator(str(run / "tensorboard")).Reload()
-    return {event.step: event.value for event in events.Scalars(tag)}
+    # File by file, by age: TensorBoard goes by name, which misorders two files begun within one second.
+    values = {}
+    for path in sorted((run / "tensorboard").iterdir(), key=lambda path: path.stat().st_mtime_ns):
+        values |= {event.step: event.value for event in EventAccumulator(str(path)).Reload().Scalars(tag)}
+    return values

@@ -69,6 +69,7 @@ class Loop:
                 if step in evaluation_steps:
                     self._validate()
                 if (saving or stopping) and distributed.is_main():
+                    self.monitor.flush()  # a resumed run will not log these steps again
                     self.run.save_checkpoint(self.learner.state_dict())
                 if stopping and step < train.steps:
                     distributed.gather_objects(None)  # no rank exits while the first is still writing

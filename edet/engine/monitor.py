@@ -42,6 +42,10 @@ class Monitor:
             for number, picture in enumerate(pictures):
                 self.writer.add_image(f"samples/{number}", np.array(picture), step, dataformats="HWC")
 
+    def flush(self) -> None:
+        if self.writer is not None:
+            self.writer.flush()
+
     def close(self) -> None:
         self.bar.close()
         if self.writer is not None:
