@@ -140,7 +140,7 @@ def test_sparse_rpn_loss_has_the_dense_losss_value_and_gradients():
 
 def test_rois_are_labelled_by_overlap_and_include_the_objects():
     boxes = torch.tensor([[[0.0, 0, 20, 10], [0, 0, 20, 9.9], [40, 40, 60, 60], [0, 0, 0, 0]]])
-    proposals = Proposals(boxes, torch.tensor([[True, True, True, False]]), torch.ones(1, 4), torch.arange(4)[None])
+    proposals = Proposals(boxes, torch.tensor([[True, True, True, False]]), torch.arange(4)[None])
     rois = sample_rois(proposals, batch_of([[[0, 0, 20, 20]]], [[1]]), RoiConfig(samples=8), background=5)
     found = sorted(
         zip(

@@ -31,7 +31,7 @@ class Record:
     labels: np.ndarray  # int64 [G] into the split's classes; -1 is unknown
     difficult: np.ndarray  # bool [G]: trained on, but neither a hit nor a miss when scoring
     crowd: np.ndarray  # bool [G]: like difficult, and not trained on either
-    origin: str  # where the labels came from, for messages
+    origin: str  # where the labels came from; unlike the id, it tells images apart across data sets
 
     @property
     def trainable(self) -> np.ndarray:

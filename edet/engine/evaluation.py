@@ -68,12 +68,12 @@ def score_files(folder: str | Path, data: Sequence[str]) -> list[Scores]:
 def score_model(predictor: Predictor, splits: list[Split], folder: Path | None = None) -> list[Scores]:
     """Every rank gets the same scores. With a `folder`, result files and pictures are saved under it."""
     # The benchmark's splits share most of their images, so each file is predicted once.
-    records = {_image_key(record): record for split in splits for record in split.records}
+    records = {record.origin: record for split in splits for record in split.records}
     found = dict(zip(records, _predict_on_all_ranks(predictor, list(records.values())), strict=True))
     all_scores = []
     for original in splits:
         split = original.with_classes(predictor.classes)
-        detections = [found[_image_key(record)] for record in split.records]
+        detections = [found[record.origin] for record in split.records]
         results = _as_results(detections)
         all_scores.append(_score(results, split, predictor.config.model.postprocess.score_floor))
         if folder is not None and distributed.is_main():
@@ -88,10 +88,6 @@ def score_model(predictor: Predictor, splits: list[Split], folder: Path | None =
             except OSError as error:
                 log.warning("The result files for %s were not saved: %s", split.name, error)
     return all_scores
-
-
-def _image_key(record: Record) -> Path | str:
-    return record.image if isinstance(record.image, Path) else record.origin
 
 
 def _predict_on_all_ranks(predictor: Predictor, records: list[Record]) -> list[Detections]:

@@ -56,6 +56,12 @@ class Learner:
         """The model to evaluate and keep."""
         return self.average or self.model
 
+    def result_to_score(self) -> Detector:
+        """`result` in eval mode, and the same on all ranks: live batch norms keep each rank's own statistics."""
+        for buffer in self.result.buffers():
+            distributed.copy_from_main(buffer)
+        return self.result.eval()
+
     def step(self, batches: list[Batch]) -> dict[str, Tensor]:
         """One optimiser step on this rank's share of a global batch.
 

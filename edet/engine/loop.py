@@ -106,10 +106,8 @@ class Loop:
         self.monitor.scalars(step, "loss", {**terms, "total": sum(terms.values())})
 
     def _validate(self) -> None:
-        learner, model, step = self.learner, self.learner.result, self.learner.steps_done
-        for buffer in model.buffers():  # live batch norms keep each rank's own statistics
-            distributed.copy_from_main(buffer)
-        predictor = Predictor(model.eval(), self.config, learner.device)
+        learner, model, step = self.learner, self.learner.result_to_score(), self.learner.steps_done
+        predictor = Predictor(model, self.config, learner.device)
         try:
             if self.validation:
                 all_scores = score_model(predictor, self.validation)

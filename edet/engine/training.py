@@ -51,9 +51,7 @@ def train_and_test(
             if distributed.is_main() and not run.finished:
                 run.save_weights(learner.result.state_dict())
             log.info("Training has ended. The run is in %s", folder)
-            for buffer in learner.result.buffers():
-                distributed.copy_from_main(buffer)
-            predictor = Predictor(learner.result.eval(), config, device)
+            predictor = Predictor(learner.result_to_score(), config, device)
             return folder, score_model(predictor, test, folder / "eval") if test else []
 
 
