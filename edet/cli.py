@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("edet")
 
+_RUN_HELP = "a run folder, a Hugging Face hub id, or a folder of published weights"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     return _run(_parser(), argv)
@@ -46,11 +48,11 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--out", metavar="RUN", help="the run folder (default: runs/EXP)")
 
     evaluate = commands.add_parser("eval", help="score a run or saved result files")
-    _add_scoring_arguments(evaluate, "a run folder")
+    _add_scoring_arguments(evaluate, _RUN_HELP)
     evaluate.set_defaults(command=_eval)
 
     predict = commands.add_parser("predict", help="detect objects in images")
-    predict.add_argument("run", metavar="RUN", help="a run folder")
+    predict.add_argument("run", metavar="RUN", help=_RUN_HELP)
     predict.add_argument(
         "images", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER", help="folders are searched in depth"
     )
@@ -63,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         required=True, metavar="ACTION"
     )
     download = data.add_parser("download", help="fetch public data into EDET_DATA")
-    download.add_argument("names", nargs="*", metavar="NAME[:SPLIT]", help="voc2007, voc2012, coco or voc_coco")
+    download.add_argument("names", nargs="*", metavar="NAME[:SPLIT]", help="voc2007, voc2012, coco, voc_coco or kitti")
     download.add_argument(
         "--for", dest="experiment", nargs="+", metavar="EXP", help="the training data of EXP [key=value ...]"
     )
@@ -86,9 +88,12 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_scoring_arguments(parser: argparse.ArgumentParser, run_help: str) -> None:
     parser.add_argument("run", nargs="?", metavar="RUN", help=run_help)
     _add_overrides(parser, "test-time settings, such as model.head.foreground_threshold=0.05")
-    parser.add_argument("--detections", metavar="DIR", help="score a folder of VOC devkit result files instead")
+    parser.add_argument("--detections", metavar="PATH", help="score VOC or KITTI result files, or a COCO results JSON")
     parser.add_argument(
         "--data", nargs="+", action="extend", metavar="NAME:SPLIT", help="default: the run's test splits"
+    )
+    parser.add_argument(
+        "--thresholds-from", metavar="NAME:SPLIT", help="other images, to fit LaECE's and LRP's thresholds"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, to stdout")
     _add_model_arguments(parser)
@@ -134,13 +139,19 @@ def _list(_args: argparse.Namespace) -> None:
     from edet.config import load_config, shipped_experiments
 
     for name in shipped_experiments():
-        print(f"{name:<18} {load_config(name).description}")
+        print(f"{name:<23} {load_config(name).description}")
 
 
 def _show(args: argparse.Namespace) -> None:
     from edet.config import load_config
+    from edet.engine.sources import with_architecture
 
-    print(load_config(args.experiment, args.overrides).to_yaml(), end="")
+    config = load_config(args.experiment, args.overrides)
+    try:
+        config = with_architecture(config)
+    except EdetError as error:
+        log.warning("The architecture shown is the default one, as model.weights cannot be read. %s", error)
+    print(config.to_yaml(), end="")
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -158,17 +169,19 @@ def _scores(args: argparse.Namespace) -> "list[Scores]":
     args.overrides += [word for word in args.data or () if re.match(r"[\w.]+=", word)]
     args.data = [word for word in args.data or () if word not in args.overrides]
     if (args.run is None) == (args.detections is None):
-        raise EdetError("Give either a run folder or --detections DIR.")
+        raise EdetError("Give either a run folder or --detections PATH.")
     if args.detections is not None and not args.data:
         raise EdetError("--detections needs --data NAME:SPLIT, the split that they were made on.")
     if args.detections is not None and args.overrides:
         raise EdetError("Overrides change a model's predictions, so they cannot apply to --detections.")
-    from edet.engine.evaluation import score_files, score_run
-
     if args.detections is not None:
-        return score_files(args.detections, args.data)
+        from edet.engine.scoring import score_files
+
+        return score_files(args.detections, args.data, args.thresholds_from)
+    from edet.engine.evaluation import score_run
+
     _keep_freed_memory()
-    return score_run(args.run, args.data, args.device, args.best, args.overrides)
+    return score_run(args.run, args.data, args.device, args.best, args.overrides, args.thresholds_from)
 
 
 def _print_scores(all_scores: "list[Scores]", as_json: bool, epilogue: str = "") -> None:
@@ -219,7 +232,7 @@ def _download(args: argparse.Namespace) -> None:
         *(load_config(args.experiment[0], args.experiment[1:]).data.train if args.experiment else ()),
     ]
     if not names:
-        raise EdetError("Name what to download: voc2007, voc2012, coco, voc_coco, a NAME:SPLIT, or --for EXP.")
+        raise EdetError("Name what to download: voc2007, voc2012, coco, voc_coco, kitti, a NAME:SPLIT, or --for EXP.")
     download(names)
     log.info("In place: %s", ", ".join(names))
 

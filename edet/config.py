@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -11,18 +11,32 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializeAsAny,
     ValidationError,
     field_validator,
+    model_validator,
 )
 
 from edet.data.catalog import parse_name
 from edet.data.transforms import InputConfig
 from edet.errors import EdetError, suggest
 from edet.files import read_text
+from edet.models.detector import DetectorConfig
+from edet.models.detr.deformable import DeformableDetrConfig
+from edet.models.detr.detr import DetrConfig
+from edet.models.detr.rt_detr import RtDetrConfig
 from edet.models.rcnn.faster_rcnn import FasterRcnnConfig
 from edet.settings import Fraction, Settings
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+DETECTORS: dict[str, type[DetectorConfig]] = {
+    "faster_rcnn": FasterRcnnConfig,
+    "detr": DetrConfig,
+    "deformable_detr": DeformableDetrConfig,
+    "rt_detr": RtDetrConfig,
+}
+_KIND_KEYS = {"model": "detector", "head": "name", "box_head": "name"}
 
 
 class DataConfig(Settings):
@@ -72,11 +86,38 @@ class RuntimeConfig(Settings):
 class Config(Settings):
     description: str = ""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    model: FasterRcnnConfig = FasterRcnnConfig()
+    model: SerializeAsAny[DetectorConfig] = FasterRcnnConfig()
     data: DataConfig
     input: InputConfig = InputConfig()
     train: TrainConfig = TrainConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _parse_model(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        name = values.get("detector", "faster_rcnn")
+        if not isinstance(name, str) or name not in DETECTORS:
+            raise ValueError(f"there is no detector named '{name}'. {suggest(str(name), DETECTORS)}")
+        return DETECTORS[name].model_validate(values)
+
+    @model_validator(mode="after")
+    def _canvas_suits_the_model(self) -> Self:
+        if self.input.bucket % self.model.CANVAS_MULTIPLE:
+            raise ValueError(f"input.bucket must be a multiple of {self.model.CANVAS_MULTIPLE} for this detector")
+        return self
+
+    def fitted_to(self, earlier: DetectorConfig) -> "Config":
+        """With the architecture of the weights to fine-tune, in every key that this configuration does not set."""
+        if earlier.detector != self.model.detector:
+            raise EdetError(
+                f"model.weights={self.model.weights} is a {earlier.detector}, and this experiment trains a "
+                f"{self.model.detector}. Choose an experiment for that detector."
+            )
+        architecture = earlier.model_dump(mode="json", include=earlier.ARCHITECTURE)
+        values = _merge({"model": architecture}, self.model_dump(mode="json", exclude_unset=True))
+        return _validate(values, (), f"the architecture of {self.model.weights}")
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
@@ -107,7 +148,7 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
         if "base" in base:
             if base_path not in shipped_experiments().values():
                 raise EdetError(f"{path}: its base {base_path} has a base too. Only shipped bases may have one.")
-            base = load_config(base_path).model_dump(mode="json")
+            base = load_config(base_path).model_dump(mode="json", exclude_unset=True)
         values = _merge(base, values)
     return _validate(values, overrides, str(path))
 
@@ -140,9 +181,10 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     for key, new in changes.items():
         old = base.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
-            # Another kind of head has other keys, so it starts from its own defaults.
-            other_head = key == "head" and "name" in old and new.get("name", old["name"]) != old["name"]
-            merged[key] = new if other_head else _merge(old, new)
+            # Another kind of detector or head has other keys, so it starts from its own defaults.
+            kind = _KIND_KEYS.get(key)
+            other_kind = kind in old and new.get(kind, old[kind]) != old[kind]
+            merged[key] = new if other_kind else _merge(old, new)
         else:
             merged[key] = new
     return merged

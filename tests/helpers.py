@@ -36,6 +36,18 @@ TINY = {
     "train": {"steps": 6, "batch_size": 4, "learning_rate": 0.003, "ema_decay": 0.9, "evaluations": 2},
     "runtime": {"device": "cpu", "precision": "fp32", "log_every": 1, "checkpoint_every": 2},
 }
+_TINY_DETR = {
+    "backbone": {"name": "test_resnet", "pretrained": False, "frozen_stride": 0},
+    **{"width": 32, "attention_heads": 2, "encoder_hidden": 32, "decoder_hidden": 32, "dropout": 0},
+    **{"encoder_layers": 1, "decoder_layers": 2, "queries": 8},
+}
+_TINY_DEFORMABLE = {**_TINY_DETR, "detector": "deformable_detr", "levels": 3, "points": 2}
+DETRS = {
+    "detr": {**_TINY_DETR, "detector": "detr"},
+    "deformable": _TINY_DEFORMABLE,
+    "deformable_two_stage": {**_TINY_DEFORMABLE, "refine_boxes": True, "two_stage": True},
+    "rt": {**_TINY_DETR, "detector": "rt_detr", "encoder_width": 16, "fusion_width": 8, "denoising": {"pairs": 4}},
+}
 
 
 def noise(width, height, seed=0):
@@ -141,3 +153,20 @@ def logged(run, tag):
     for path in sorted((run / "tensorboard").iterdir(), key=lambda path: path.stat().st_mtime_ns):
         values |= {event.step: event.value for event in EventAccumulator(str(path)).Reload().Scalars(tag)}
     return values
+
+
+def kitti_line(kind, box, truncation=0, occlusion=0):
+    return f"{kind} {truncation} {occlusion} -1.5 {' '.join(map(str, box))} 1.5 1.6 3.9 0.5 1.7 20 -1.5"
+
+
+def write_kitti(root, split, frames, images=True):
+    """frames: for each frame's id, its label lines. Every other frame is a JPEG."""
+    folder = root / "kitti"
+    for part in ("training/label_2", "training/image_2", "ImageSets"):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+    for number, (frame, lines) in enumerate(frames.items()):
+        (folder / f"training/label_2/{frame}.txt").write_text("".join(f"{line}\n" for line in lines))
+        if images:
+            noise(130 + number, 60, number).save(folder / f"training/image_2/{frame}.{'jpg' if number % 2 else 'png'}")
+    (folder / f"ImageSets/{split}.txt").write_text("\n".join(frames))
+    return folder

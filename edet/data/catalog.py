@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from edet.data import coco, shapes, voc, voc_coco
+from edet.data import coco, kitti, shapes, voc, voc_coco
 from edet.data.records import Split
 from edet.errors import EdetError, MissingDataError, suggest
 
-NAMES = ("coco", "shapes", "voc2007", "voc2012", "voc_coco")
+NAMES = ("coco", "kitti", "shapes", "voc2007", "voc2012", "voc_coco")
 _SHIPPED_LISTS = Path(__file__).parent / "lists"
 
 
@@ -51,6 +51,8 @@ class Catalog:
                 return shapes.read_split(spec, split)
             if name == "coco":
                 return coco.read_split(spec, Path(split).expanduser()) if is_own_file(split) else self._coco(split)
+            if name == "kitti":
+                return kitti.read_split(spec, self.root / "kitti" / "training", self.id_list(name, split))
             if name == "voc_coco":
                 return voc_coco.read_split(spec, self.id_list(name, split), self.voc_folder("voc2007"), self._coco)
             return voc.read_split(spec, self.voc_folder(name), self.id_list(name, split), name == "voc2007")
@@ -65,7 +67,8 @@ class Catalog:
 
     def id_list(self, name: str, split: str) -> Path:
         """The list under the data root; failing that, one of the `small_*` lists that ship with edet."""
-        folder = self.root / name if name == "voc_coco" else self.voc_folder(name) / "ImageSets" / "Main"
+        folders = {"voc_coco": self.root / name, "kitti": self.root / name / "ImageSets"}
+        folder = folders.get(name, self.voc_folder(name) / "ImageSets" / "Main")
         own, shipped = folder / f"{split}.txt", _SHIPPED_LISTS / name / f"{split}.txt"
         if name == "voc_coco" and split in voc_coco.PUBLISHED_LISTS and not own.exists():
             return folder / voc_coco.PUBLISHED_LISTS[split]

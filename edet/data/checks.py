@@ -10,11 +10,11 @@ import numpy as np
 
 from edet import distributed
 from edet.data.catalog import Catalog, is_own_file, missing_data
-from edet.data.images import verified_size
+from edet.data.images import upright_size
 from edet.data.records import Record, Split
 from edet.errors import EdetError, MissingDataError
+from edet.labels import UNKNOWN
 from edet.progress import progress_bar
-from edet.structures import UNKNOWN
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ def read_checked(catalog: Catalog, specs: Sequence[str], skip_missing: bool = Fa
                 raise absence
             log.warning("Going on without %s", absence)
             continue
+        split = replace(split, records=list(map(_sized, split.records)))
         # The benchmark's splits share most of their images.
         _check_records(replace(split, records=[record for record in split.records if record.origin not in sound]))
         sound |= {record.origin for record in split.records}
@@ -58,6 +59,13 @@ def require_images(split: Split) -> None:
     if absent := split.absent_images():
         count = f"{len(absent):,} of {len(split.records):,}"
         raise missing_data(split.name, f"{count} images are missing, such as {absent[0]}")
+
+
+def _sized(record: Record) -> Record:
+    if record.kitti_rows is None or not isinstance(record.image, Path):
+        return record
+    width, height = upright_size(record.image, verify=False)
+    return replace(record, width=width, height=height)
 
 
 def _check_records(split: Split) -> None:
@@ -81,7 +89,7 @@ def _image_fault(record: Record) -> str | None:
     if not isinstance(record.image, Path):
         return None
     try:
-        width, height = verified_size(record.image)
+        width, height = upright_size(record.image)
     except EdetError as error:
         return str(error)
     if (width, height) == (record.width, record.height):

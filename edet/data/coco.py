@@ -43,7 +43,8 @@ def read_split(name: str, path: Path, image_folder: Path | None = None) -> Split
         raise EdetError(f"{path} is not a valid COCO label file: the key {error} is missing") from error
     except (AttributeError, TypeError, ValueError) as error:
         raise EdetError(f"{path} is not a valid COCO label file: {error}") from error
-    return Split(name, tuple(category["name"].strip() for category in categories), records)
+    classes = tuple(category["name"].strip() for category in categories)
+    return Split(name, classes, records, benchmark="coco", category_ids=tuple(labels), image_ids=tuple(objects))
 
 
 def _without_masks(item: dict[str, Any]) -> dict[str, Any]:
@@ -65,6 +66,7 @@ def _record(
     image: dict[str, Any], objects: list[dict[str, Any]], labels: dict[Any, int], folder: Path, path: Path
 ) -> Record:
     boxes = np.array([item["bbox"] for item in objects], dtype=np.float64).reshape(len(objects), 4)
+    areas = [item.get("area") or width * height for item, (_, _, width, height) in zip(objects, boxes, strict=True)]
     boxes[:, 2:] += boxes[:, :2]
     return Record(
         id=str(image["id"]),
@@ -76,4 +78,5 @@ def _record(
         difficult=np.zeros(len(objects), dtype=bool),
         crowd=np.array([int(item.get("iscrowd") or 0) for item in objects], dtype=bool),
         origin=f"{path} (image {image['file_name']})",
+        areas=np.array(areas, dtype=np.float64),
     )

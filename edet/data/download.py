@@ -16,6 +16,7 @@ from typing import IO, Any
 from urllib.request import Request, urlopen
 
 from filelock import FileLock
+from torchvision.datasets import Kitti
 from torchvision.datasets.voc import DATASET_YEAR_DICT
 from tqdm import tqdm
 
@@ -49,6 +50,12 @@ _LIST_MD5 = {
     "5000": "35cb728bd9da3980ec05dc4a73b42d61",
     "20000": "e4f0687621f7881421c1bdc9d9a9574f",
 }
+# Chen et al.'s split of KITTI's labelled frames.
+_KITTI_LISTS = (
+    "https://raw.githubusercontent.com/Banconxuan/RTM3D/888c379e79d8a6d134f06a9b7d669118679e06dc"
+    "/src/tools/kitti-object-eval-python/ImageSets"
+)
+_KITTI_LIST_MD5 = {"train": "a46f258f490af8d52f86af9ca832e1f4", "val": "f747bad12c0ac758ff4bdca1093bf5d5"}
 SOURCES = {
     **{
         f"voc{key}": Source(DATASET_YEAR_DICT[key]["url"], DATASET_YEAR_DICT[key]["md5"])
@@ -57,6 +64,9 @@ SOURCES = {
     "coco-labels": Source(f"{_COCO}/annotations/annotations_trainval2017.zip", "f4bbac642086de4f52a3fdda2de5fa2c"),
     **{f"coco-{part}": Source(f"{_COCO}/zips/{part}.zip", md5) for part, md5 in _COCO_MD5.items()},
     **{f"list-{name}": Source(f"{_LISTS}/{file}", _LIST_MD5[name]) for name, file in voc_coco.PUBLISHED_LISTS.items()},
+    **{f"list-{name}": Source(f"{_KITTI_LISTS}/{name}.txt", md5) for name, md5 in _KITTI_LIST_MD5.items()},
+    # KITTI publishes no checksums, but a zip checks each file as it is unpacked.
+    **{f"kitti-{part}": Source(f"{Kitti.data_url}data_object_{part}_2.zip") for part in ("image", "label")},
 }
 _VOC_ARCHIVES = {
     **{f"voc2007:{split}": "voc2007" for split in ("train", "val", "trainval")},
@@ -68,6 +78,7 @@ _WHOLE_SETS = {
     "voc2012": ("trainval",),
     "coco": voc_coco.COCO_PARTS,
     "voc_coco": tuple(voc_coco.PUBLISHED_LISTS),
+    "kitti": tuple(_KITTI_LIST_MD5),
     "shapes": ("train",),
 }
 _TYPICAL_IMAGE_BYTES = 163_000  # train2017 is 19.3 GB in 118,287 images
@@ -87,10 +98,10 @@ def download(names: Iterable[str]) -> None:
         _require_public(catalog, spec)
     catalog.root.mkdir(parents=True, exist_ok=True)
     with FileLock(catalog.root / ".download.lock"):
-        # Which archives and images a mixed split needs is only known from its list.
+        # Which archives and images these splits need is only known from its list.
         for spec in missing:
             name, split = parse_name(spec)
-            if name == "voc_coco" and not (id_list := catalog.id_list(name, split)).exists():
+            if name in ("kitti", "voc_coco") and not (id_list := catalog.id_list(name, split)).exists():
                 log.info("Fetching the list of %s (under 1 MB).", spec)
                 _fetch(SOURCES[f"list-{split}"], id_list)
         archives = {key: folder for spec in missing for key, folder in _archives_for(catalog, spec).items()}
@@ -111,8 +122,8 @@ def _require_public(catalog: Catalog, spec: str) -> None:
     name, split = parse_name(spec)
     if name == "coco":
         public = split in voc_coco.COCO_PARTS
-    elif name == "voc_coco":  # the user's own list names public images too
-        public = split in voc_coco.PUBLISHED_LISTS or catalog.id_list(name, split).exists()
+    elif name in ("kitti", "voc_coco"):  # the user's own list names public images too
+        public = split in _WHOLE_SETS[name] or catalog.id_list(name, split).exists()
     else:
         public = spec in _VOC_ARCHIVES
     if not public:
@@ -124,6 +135,10 @@ def _archives_for(catalog: Catalog, spec: str) -> dict[str, Path]:
     name, split = parse_name(spec)
     if spec in _VOC_ARCHIVES:
         return {_VOC_ARCHIVES[spec]: catalog.root}
+    if name == "kitti":
+        frames, folder = set(voc.read_ids(catalog.id_list(name, split))), catalog.root / name
+        stems = {part: {path.stem for path in folder.glob(f"training/{part}_2/*")} for part in ("label", "image")}
+        return {f"kitti-{part}": folder for part, present in stems.items() if frames - present}
     archives, coco = {}, catalog.root / "coco"
     if name == "coco":
         parts: tuple[str, ...] = (split,)

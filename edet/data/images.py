@@ -25,13 +25,15 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         raise EdetError(f"Cannot read the image {path}: {error}") from error
 
 
-def verified_size(path: Path) -> tuple[int, int]:
-    """Upright width and height, of a file that decodes to its end."""
+def upright_size(path: Path, verify: bool = True) -> tuple[int, int]:
+    """Width and height. With `verify`, the file must also decode to its end."""
     with _opened(path) as image:
         width, height = image.size
-        image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
-        image.load()
-        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        if verify:
+            image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
+            image.load()
+        # Image's own method reads the header alone, where a PNG's would decode the pixels.
+        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         return (height, width) if turned else (width, height)
 
 

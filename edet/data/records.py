@@ -3,35 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from PIL import Image
 
-from edet.structures import UNKNOWN
-
-# COCO's names for six of VOC's classes.
-_SYNONYMS = {
-    "airplane": "aeroplane",
-    "couch": "sofa",
-    "dining table": "diningtable",
-    "motorcycle": "motorbike",
-    "potted plant": "pottedplant",
-    "tv": "tvmonitor",
-}
+from edet.labels import UNKNOWN, find_class
 
 
 @dataclass(frozen=True)
 class Record:
     id: str
     image: Path | Callable[[], Image.Image]  # a file, or a function that draws the image
-    width: int
+    width: int  # this and the height are 0 until the image is checked, if the labels do not give them
     height: int
     boxes: np.ndarray  # float64 [G, 4]
     labels: np.ndarray  # int64 [G] into the split's classes; -1 is unknown
     difficult: np.ndarray  # bool [G]: trained on, but neither a hit nor a miss when scoring
     crowd: np.ndarray  # bool [G]: like difficult, and not trained on either
     origin: str  # where the labels came from; unlike the id, it tells images apart across data sets
+    areas: np.ndarray | None = None  # [G] COCO's mask areas, which decide what is small, medium and large
+    kitti_rows: np.ndarray | None = None  # [M, 7] type, truncation, occlusion and box of every line of a KITTI label
 
     @property
     def trainable(self) -> np.ndarray:
@@ -45,6 +37,9 @@ class Split:
     classes: tuple[str, ...]
     records: list[Record]
     eleven_point: bool = False  # VOC2007 averages precision at 11 recalls; all others at every one
+    benchmark: Literal["voc", "coco", "kitti"] = "voc"  # whose metrics and result format it has
+    category_ids: tuple[Any, ...] = ()  # what a COCO file calls each of its classes, and each of its images
+    image_ids: tuple[Any, ...] = ()
 
     def absent_images(self) -> list[Path]:
         images = [record.image for record in self.records]
@@ -54,16 +49,4 @@ class Split:
         """Relabels by name. Objects of any class outside `classes` become unknown."""
         table = np.array([*(find_class(name, classes) for name in self.classes), UNKNOWN])
         records = [replace(record, labels=table[record.labels]) for record in self.records]
-        return replace(self, classes=classes, records=records)
-
-
-def find_class(name: str, classes: tuple[str, ...]) -> int:
-    """The index of `name` among `classes`, whatever its letter case, or -1."""
-
-    def canonical(text: str) -> str:
-        folded = text.strip().casefold()
-        return _SYNONYMS.get(folded, folded)
-
-    if name in classes:
-        return classes.index(name)
-    return next((index for index, other in enumerate(classes) if canonical(other) == canonical(name)), UNKNOWN)
+        return replace(self, classes=classes, records=records, category_ids=())

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from edet.data.records import Record, Split
-from edet.structures import UNKNOWN
+from edet.labels import UNKNOWN
 
 SIDE = 96
 SPLIT_SIZES = {"train": 4000, "val": 200, "test": 200}

@@ -1,6 +1,7 @@
 """Training batches as a pure function of the seed and the step, whatever the number of ranks."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -9,7 +10,7 @@ from edet.data.images import load_image
 from edet.data.records import Record
 from edet.data.transforms import InputConfig, collate, make_sample, object_slots
 from edet.errors import EdetError
-from edet.structures import Batch
+from edet.structures import Batch, Totals
 
 _ORDER, _AUGMENTATION = 0, 1  # keep the two random streams apart
 
@@ -58,7 +59,7 @@ class TrainingStream(Dataset[list[Batch] | EdetError]):
         flips = random.random(len(records)) < config.flip
         seeds = random.integers(2**31, size=len(records)).tolist()
         sizes = [config.resized(r.height, r.width, side) for r, side in zip(records, short_sides, strict=True)]
-        canvas, slots = config.canvas(sizes), object_slots(max(int(r.trainable.sum()) for r in records))
+        canvas, totals = config.canvas(sizes), Totals.of([int(record.trainable.sum()) for record in records])
 
         batches = []
         for places in self.passes:
@@ -66,8 +67,7 @@ class TrainingStream(Dataset[list[Batch] | EdetError]):
             for place in places:
                 record, seen = records[place], records[place].trainable
                 targets = record.boxes[seen], record.labels[seen]
-                samples.append(
-                    make_sample(load_image(record.image), sizes[place], *targets, flips[place], seeds[place])
-                )
-            batches.append(collate(samples, canvas, slots))
+                sample = make_sample(load_image(record.image), sizes[place], *targets, flips[place], seeds[place])
+                samples.append(replace(sample, view=f"{record.origin} {sizes[place]} {flips[place]} {canvas}"))
+            batches.append(collate(samples, canvas, object_slots(totals.most_objects), totals))
         return batches

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from edet.ops.boxes import has_area
 from edet.settings import Fraction, Settings
-from edet.structures import Batch
+from edet.structures import Batch, Totals
 
 Size = tuple[int, int]  # height, width
 
@@ -22,12 +22,14 @@ class InputConfig(Settings):
     train_short_sides: tuple[PositiveInt, ...] = Field(default=tuple(range(480, 801, 32)), min_length=1)
     test_short_side: PositiveInt = 800
     max_long_side: PositiveInt = 1333
+    aspect_ratio: PositiveFloat | None = None  # width over height, to stretch every image to
     flip: Fraction = 0.5
-    bucket: PositiveInt = Field(default=160, multiple_of=32)  # batches are padded to multiples of this
+    bucket: PositiveInt = 160  # batches are padded to multiples of this
 
     def resized(self, height: int, width: int, short_side: int) -> Size:
-        scale = min(short_side / min(height, width), self.max_long_side / max(height, width))
-        return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
+        shape = (height, width) if self.aspect_ratio is None else (1, self.aspect_ratio)
+        scale = min(short_side / min(shape), self.max_long_side / max(shape))
+        return max(1, int(shape[0] * scale + 0.5)), max(1, int(shape[1] * scale + 0.5))
 
     def canvas(self, sizes: list[Size]) -> Size:
         """The smallest bucket that holds all of `sizes`."""
@@ -41,6 +43,7 @@ class Sample:
     boxes: Tensor  # [G, 4]
     labels: Tensor  # [G]
     seed: int
+    view: str = ""  # see `Batch.views`
 
     @property
     def size(self) -> Size:
@@ -74,7 +77,8 @@ def object_slots(most_objects: int) -> int:
     return max(_FEWEST_SLOTS, 1 << (most_objects - 1).bit_length())
 
 
-def collate(samples: list[Sample], canvas: Size, slots: int = _FEWEST_SLOTS) -> Batch:
+def collate(samples: list[Sample], canvas: Size, slots: int = _FEWEST_SLOTS, totals: Totals | None = None) -> Batch:
+    """Without `totals`, the samples are the whole global batch."""
     images = torch.zeros(len(samples), *canvas, 3, dtype=torch.uint8)
     boxes = torch.zeros(len(samples), slots, 4)
     labels = torch.zeros(len(samples), slots, dtype=torch.long)
@@ -89,4 +93,7 @@ def collate(samples: list[Sample], canvas: Size, slots: int = _FEWEST_SLOTS) -> 
         labels=labels,
         mask=has_area(boxes),
         seeds=torch.tensor([sample.seed for sample in samples]),
+        totals=totals or Totals.of([len(sample.boxes) for sample in samples]),
+        padded=any(sample.size != canvas for sample in samples),
+        views=tuple(sample.view for sample in samples),
     )

@@ -6,10 +6,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from edet.data.records import Record, Split, find_class
+from edet.data.records import Record, Split
 from edet.errors import EdetError, suggest
 from edet.files import read_text
-from edet.structures import UNKNOWN
+from edet.labels import UNKNOWN, find_class
 
 CLASSES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable"),

@@ -8,11 +8,11 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from edet.data.records import Split, find_class
+from edet.data.records import Split
 from edet.errors import EdetError, suggest
 from edet.files import read_text, write_text
+from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
 from edet.metrics.boxes import Results
-from edet.structures import UNKNOWN, UNKNOWN_NAME
 
 log = logging.getLogger(__name__)
 

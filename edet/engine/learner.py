@@ -3,6 +3,7 @@
 import copy
 import math
 from contextlib import nullcontext
+from itertools import product
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class Learner:
         self.config, self.device, self.dtype = config, device, dtype
         self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.optimizer = _optimizer(model, config)
+        self.optimizer, self.rate_shares = _optimizer(model, config)
         self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self.loss: nn.Module = _Loss(model)
         if distributed.world_size() > 1:
@@ -85,8 +86,8 @@ class Learner:
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         if self.config.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(self.parameters, self.config.clip_norm, norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.config, progress)
+        for group, rate_share in zip(self.optimizer.param_groups, self.rate_shares, strict=True):
+            group["lr"] = rate_share * learning_rate(self.config, progress)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -125,20 +126,25 @@ class Learner:
             self.scaler.load_state_dict(state["scaler"])
 
 
-def _optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
-    """Weight decay spares the norms' gains and biases alone, as in detectron2."""
+def _optimizer(model: Detector, config: TrainConfig) -> tuple[torch.optim.Optimizer, list[float]]:
+    """With each group's share of the learning rate. Weight decay spares norms alone, as in detectron2."""
     norms = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
     spared = {p for module in model.modules() if isinstance(module, norms) for p in module.parameters(recurse=False)}
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = {p: model.learning_rate_share(name) for name, p in model.named_parameters() if p.requires_grad}
+    kinds = list(product(sorted(set(trainable.values())), (False, True)))
     groups = [
-        {"params": [p for p in trainable if p not in spared], "weight_decay": config.weight_decay},
-        {"params": [p for p in trainable if p in spared], "weight_decay": 0.0},
+        {
+            "params": [p for p in trainable if (trainable[p], p in spared) == (share, is_norm)],
+            "weight_decay": 0.0 if is_norm else config.weight_decay,
+        }
+        for share, is_norm in kinds
     ]
+    shares = [share for share, _ in kinds]
     if config.optimizer == "adamw":
-        return torch.optim.AdamW(groups, config.learning_rate, betas=(config.momentum, 0.999), fused=True)
+        return torch.optim.AdamW(groups, config.learning_rate, betas=(config.momentum, 0.999), fused=True), shares
     optimizer = torch.optim.SGD(groups, config.learning_rate, momentum=config.momentum, fused=True)
     if config.momentum:
         # Fused SGD leaves these uninitialised if the fp16 scaler skips the very first step.
         for parameter in trainable:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimizer
+    return optimizer, shares

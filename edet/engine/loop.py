@@ -114,7 +114,7 @@ class Loop:
                 log.info("Validation at step %d:\n%s", step, summary_table(all_scores))
                 for scores in all_scores:
                     self.monitor.scalars(step, scores.split, scores.metrics)
-                score = all_scores[0].metrics["mAP_K"]
+                score = all_scores[0].accuracy
                 if score is not None and score > learner.best_score:
                     learner.best_score = score
                     if distributed.is_main():

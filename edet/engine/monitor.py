@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from edet import distributed
-from edet.metrics.open_set import Metrics
+from edet.metrics.boxes import Metrics
 from edet.progress import progress_bar
 
 

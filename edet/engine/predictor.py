@@ -16,6 +16,7 @@ from edet.data.images import ImageSource, load_image
 from edet.data.transforms import Sample, Size, collate, make_sample
 from edet.engine.devices import autocast, choose_device, choose_dtype
 from edet.engine.run import Run
+from edet.engine.sources import Published, open_source
 from edet.errors import EdetError
 from edet.models.detector import Detector
 from edet.structures import Detections
@@ -72,18 +73,24 @@ class Predictor:
 
 def _rescaled(found: Detections, resized: Size, original: Size) -> Detections:
     before, after = (torch.tensor([width, height] * 2) for height, width in (resized, original))
-    return replace(found, boxes=found.boxes / before * after)
+    rescaled = found.scaled(after / before)
+    return replace(rescaled, boxes=rescaled.boxes.minimum(after))  # rounding must not push an edge outside
 
 
 def load(
     run: str | Path, device: str | torch.device = "auto", best: bool = False, overrides: Sequence[str] = ()
 ) -> Predictor:
-    """Opens a run folder to predict with.
+    """Opens a run folder, a hub id or a folder of published weights, to predict with.
 
     `best` takes the weights that scored best on validation, in place of the final ones. `overrides` change
     test-time settings, such as `model.head.foreground_threshold=0.05`.
     """
-    opened = Run.open(run)
+    return predictor_of(open_source(run), device, best, overrides)
+
+
+def predictor_of(
+    opened: Run | Published, device: str | torch.device, best: bool, overrides: Sequence[str]
+) -> Predictor:
     # The training machine's device and precision may not exist on this one; fp32 always does.
     precision = "fp32" if opened.config.runtime.precision == "fp32" else "auto"
     here = opened.config.overridden([f"runtime.device={device}", f"runtime.precision={precision}"])
@@ -98,5 +105,5 @@ def load(
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise EdetError(f"The weights in {run} do not fit its configuration: {error}") from error
+        raise EdetError(f"The weights in {opened.name} do not fit its configuration: {error}") from error
     return Predictor(model.to(where, memory_format=torch.channels_last).eval(), config, where)  # type: ignore[call-overload]

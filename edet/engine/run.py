@@ -19,6 +19,7 @@ from edet.files import atomic, read_text, write_text
 
 FORMAT = 1
 _MANIFEST, _CONFIG, _CHECKPOINT, _LOCK = "run.json", "config.yaml", "checkpoint.pt", ".lock"
+_WEIGHTS = "weights.safetensors"
 # None of these changes what is learnt, so a run may resume with other values.
 _FREE_KEYS = ("description", "runtime.", "data.test")
 
@@ -45,6 +46,10 @@ class Run:
             raise EdetError(f"{path} is damaged: {error!r}") from error
         return cls(Path(folder), load_config(path.with_name(_CONFIG)), classes)
 
+    @staticmethod
+    def has_progress(folder: Path) -> bool:
+        return any((folder / name).exists() for name in (_CHECKPOINT, _WEIGHTS)) and (folder / _MANIFEST).exists()
+
     def refuse_if_taken(self) -> None:
         """Raises if writing this run would overwrite another run, or the user's own files."""
         if not self.folder.exists():
@@ -53,7 +58,7 @@ class Run:
             if any(not entry.name.startswith(".") for entry in self.folder.iterdir()):
                 raise EdetError(f"{self.folder} is not empty and is not a run. Choose another --out.")
             return
-        if not any((self.folder / name).exists() for name in (_CHECKPOINT, self._weights_path().name)):
+        if not self.has_progress(self.folder):
             return  # an earlier attempt ended before it had anything to keep
         stored = Run.open(self.folder)
         changes = stored.config.differences(self.config)
@@ -80,6 +85,10 @@ class Run:
             write_text(self.folder / _MANIFEST, json.dumps({"format": FORMAT, "classes": self.classes}, indent=1))
             write_text(self.folder / _CONFIG, self.config.to_yaml())
             yield
+
+    @property
+    def name(self) -> str:
+        return str(self.folder)
 
     @property
     def finished(self) -> bool:
@@ -117,4 +126,4 @@ class Run:
             ) from error
 
     def _weights_path(self, best: bool = False) -> Path:
-        return self.folder / ("best.safetensors" if best else "weights.safetensors")
+        return self.folder / ("best.safetensors" if best else _WEIGHTS)

@@ -11,7 +11,7 @@ from edet import distributed
 from edet.config import Config, DataConfig, load_config
 from edet.data.catalog import Catalog
 from edet.data.checks import describe, read_checked
-from edet.data.records import Record, Split, find_class
+from edet.data.records import Record, Split
 from edet.data.stream import TrainingStream
 from edet.engine.devices import choose_device, choose_dtype, process_group
 from edet.engine.evaluation import score_model
@@ -19,9 +19,10 @@ from edet.engine.learner import Learner
 from edet.engine.loop import Loop
 from edet.engine.predictor import Predictor
 from edet.engine.run import Run
+from edet.engine.sources import open_source, with_architecture
 from edet.errors import EdetError, suggest
+from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
 from edet.report.tables import Scores
-from edet.structures import UNKNOWN, UNKNOWN_NAME
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ def train_and_test(
             raise EdetError(
                 f"train.batch_size={config.train.batch_size} is too small for {distributed.world_size()} ranks."
             )
+        config = distributed.value_of_main(with_architecture(config, folder) if distributed.is_main() else config)
         classes, records, validation, test = _read_data(config.data)
         run = Run(folder, config, classes)
         with run.claimed() if distributed.is_main() else nullcontext():
@@ -86,11 +88,11 @@ def _start_or_resume(run: Run, device: torch.device) -> Learner:
     torch.manual_seed(config.seed)
     model = config.model.build(run.classes, load_pretrained=starting and config.model.weights is None)
     if starting and config.model.weights is not None:
-        earlier = Run.open(config.model.weights)
+        earlier = open_source(config.model.weights)
         try:
-            model.start_from(earlier.load_weights(), earlier.classes)
+            model.start_from(earlier.load_weights(), earlier.classes, earlier.config.model)
         except RuntimeError as error:
-            raise EdetError(f"model.weights={earlier.folder} is another architecture: {error}") from error
+            raise EdetError(f"model.weights={earlier.name} is another architecture: {error}") from error
     dtype = choose_dtype(config.runtime.precision, device)
     learner = Learner(model, config.train, device, dtype)
     if weights is not None:

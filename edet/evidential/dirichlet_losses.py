@@ -5,14 +5,12 @@ As in `torch.nn.functional.cross_entropy`, a target of −100 is ignored: it cos
 """
 
 import math
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from edet.evidential.dirichlet import Dirichlet
-
-Reduction = Literal["none", "mean", "sum"]
+from edet.evidential.reduction import Reduction, reduce
 
 IGNORE_INDEX = -100
 _NO_EVIDENCE = -1e4  # exp of this is exactly 0, and unlike −inf it keeps gradients finite
@@ -73,12 +71,4 @@ def _one_hot(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def _reduce(loss: Tensor, target: Tensor, reduction: Reduction) -> Tensor:
-    counted = target.long() != IGNORE_INDEX
-    loss = loss.masked_fill(~counted, 0)
-    if reduction == "none":
-        return loss
-    if reduction == "sum":
-        return loss.sum()
-    if reduction == "mean":
-        return loss.sum() / counted.sum().clamp(min=1)
-    raise ValueError(f"reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
+    return reduce(loss, reduction, counted=target.long() != IGNORE_INDEX)

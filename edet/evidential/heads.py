@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from edet.evidential.beta import Beta
 from edet.evidential.dirichlet import Dirichlet
+from edet.evidential.nig import NormalInverseGamma
 from edet.evidential.special import at_least_float32
 
 
@@ -61,3 +63,33 @@ class DirichletHead(nn.Module):
 
     def distribution(self, features: Tensor) -> Dirichlet:
         return Dirichlet(self(features))
+
+
+class BetaHead(nn.Module):
+    """Replaces a multi-label classifier's last layer: one Beta distribution a class."""
+
+    def __init__(self, in_features: int, num_classes: int) -> None:
+        super().__init__()
+        self.layer = Float32Linear(in_features, 2 * num_classes)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Features [..., D] to the logits [..., K, 2] that the losses take."""
+        return self.layer(features).unflatten(-1, (-1, 2))
+
+    def distribution(self, features: Tensor) -> Beta:
+        return Beta(self(features))
+
+
+class NigHead(nn.Module):
+    """Replaces a regressor's last layer: one Normal-Inverse-Gamma distribution a value."""
+
+    def __init__(self, in_features: int, num_values: int) -> None:
+        super().__init__()
+        self.layer = Float32Linear(in_features, 4 * num_values)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Features [..., D] to the outputs [..., V, 4] that the losses take."""
+        return self.layer(features).unflatten(-1, (-1, 4))
+
+    def distribution(self, features: Tensor) -> NormalInverseGamma:
+        return NormalInverseGamma(self(features))

@@ -1,8 +1,11 @@
 """A whole split's boxes as flat arrays, and the overlaps between two such sets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+Metrics = dict[str, float | int | None]
 
 
 @dataclass(frozen=True)
@@ -10,7 +13,9 @@ class Objects:
     images: np.ndarray  # [M] index of the image
     labels: np.ndarray  # [M]; -1 is unknown
     boxes: np.ndarray  # [M, 4]
-    ignored: np.ndarray  # bool [M]
+    ignored: np.ndarray  # bool [M]: difficult, or a crowd
+    crowd: np.ndarray  # bool [M]
+    areas: np.ndarray  # [M], of the mask where the labels give one
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,20 @@ class Results:
     labels: np.ndarray  # [N]; -1 is unknown
     boxes: np.ndarray  # [N, 4]
     scores: np.ndarray  # [N]
+    reach: np.ndarray | None = None  # [N, 4]: each edge's interval is the edge ± this
+
+    def __getitem__(self, rows: np.ndarray) -> "Results":
+        reach = None if self.reach is None else self.reach[rows]
+        return Results(self.images[rows], self.labels[rows], self.boxes[rows], self.scores[rows], reach)
+
+
+def pairs_within(groups: np.ndarray, object_groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Indices into `groups` and into `object_groups` of every pair that shares a group, ordered by both."""
+    order = np.argsort(object_groups, kind="stable")
+    first, end = (np.searchsorted(object_groups[order], groups, side) for side in ("left", "right"))
+    counts = end - first
+    rows = np.repeat(np.arange(len(groups)), counts)
+    return rows, order[np.arange(len(rows)) + (first - counts.cumsum() + counts)[rows]]
 
 
 def best_overlaps(
@@ -34,16 +53,35 @@ def best_overlaps(
     active, place = np.flatnonzero(first < end), 0
     while len(active):
         candidates = order[first[active] + place]
-        iou = _iou(boxes[active], object_boxes[candidates])
-        better = iou > best_iou[active]
-        best_iou[active[better]], best_object[active[better]] = iou[better], candidates[better]
+        overlap = iou(boxes[active], object_boxes[candidates])
+        better = overlap > best_iou[active]
+        best_iou[active[better]], best_object[active[better]] = overlap[better], candidates[better]
         place += 1
         active = active[first[active] + place < end[active]]
     return best_iou, best_object
 
 
-def _iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Row by row. On exclusive boxes this equals the VOC devkit's IoU, with its +1, on inclusive ones."""
-    overlap = (np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])).clip(min=0).prod(1)
-    union = (a[:, 2:] - a[:, :2]).prod(1) + (b[:, 2:] - b[:, :2]).prod(1) - overlap
-    return overlap / union.clip(min=1e-12)
+    overlap = _intersection(a, b)
+    return overlap / (area(a) + area(b) - overlap).clip(min=1e-12)
+
+
+def share_inside(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Row by row, the share of `a` that lies in `b`."""
+    return _intersection(a, b) / area(a).clip(min=1e-12)
+
+
+def _intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    sides = (np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])).clip(min=0)
+    return sides[:, 0] * sides[:, 1]
+
+
+def mean_of_defined(values: Sequence[float | None]) -> float | None:
+    """Classes with no objects are left out."""
+    defined = [value for value in values if value is not None]
+    return sum(defined) / len(defined) if defined else None

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from edet.metrics.boxes import Objects, Results, best_overlaps
-from edet.structures import UNKNOWN
-
-Metrics = dict[str, float | int | None]
+from edet.labels import UNKNOWN
+from edet.metrics.boxes import Metrics, Objects, Results, best_overlaps, mean_of_defined
 
 MATCH_IOU = 0.5
 WI_RECALL = 0.8
@@ -49,11 +47,11 @@ def open_set_metrics(
             wilderness_total += int(attempts[rank])
 
     metrics: Metrics = {
-        "mAP_K": _mean(precisions[:-1]),
+        "mAP_K": mean_of_defined(precisions[:-1]),
         "AP_U": precisions[-1],
         "WI": 100 * wilderness_errors / wilderness_total if wilderness_total else None,
         "AOSE": sum(errors[:-1]),
-        "recall_K": _mean(recalls[:-1]),
+        "recall_K": mean_of_defined(recalls[:-1]),
         "recall_U": recalls[-1],
     }
     for label, name in enumerate(classes):
@@ -71,9 +69,3 @@ def average_precision(recall: np.ndarray, precision: np.ndarray, eleven_point: b
     if eleven_point:
         return float(np.append(envelope, 0)[np.searchsorted(recall, np.arange(0, 1.1, 0.1))].mean())
     return float(np.diff(recall, prepend=0) @ envelope)
-
-
-def _mean(values: list[float | None]) -> float | None:
-    """Classes with no objects are left out."""
-    defined = [value for value in values if value is not None]
-    return sum(defined) / len(defined) if defined else None

@@ -1,7 +1,9 @@
-"""Any timm feature extractor, as maps at strides 4, 8, 16 and 32."""
+"""Any timm feature extractor, as maps at the strides that a detector asks for."""
 
 import math
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import timm
 import torch
@@ -12,7 +14,7 @@ from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 from edet.errors import EdetError
-from edet.models.layers import FoldedConv2d
+from edet.models.layers import FoldedConv2d, fold
 from edet.settings import Settings
 from edet.structures import Batch
 
@@ -31,8 +33,16 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, config: BackboneConfig, load_pretrained: bool) -> None:
+    def __init__(
+        self,
+        config: BackboneConfig,
+        load_pretrained: bool,
+        strides: tuple[int, ...] = STRIDES,
+        first_shortcut: bool = False,
+    ) -> None:
+        """`first_shortcut` gives a ResNet's first block a projected shortcut."""
         super().__init__()
+        self.strides = strides
         self.trunk = _create(config, pretrained=config.pretrained and load_pretrained)
         statistics = timm.data.resolve_model_data_config(self.trunk)
         self.register_buffer("mean", 255 * torch.tensor(statistics["mean"]).view(3, 1, 1))
@@ -40,52 +50,55 @@ class Backbone(nn.Module):
 
         info = self.trunk.feature_info
         assert isinstance(info, timm.models.FeatureInfo)
-        reductions, channels = info.get("reduction"), info.get("num_chs")
-        # For each stride, the deepest map that comes nearest to it. A plain ViT gives its last map to all.
-        deepest_first = range(len(reductions) - 1, -1, -1)
-        self.taps = [min(deepest_first, key=lambda i: abs(math.log(reductions[i] / s))) for s in STRIDES]
-        self.channels: list[int] = [channels[tap] for tap in self.taps]
+        self.reductions: list[int] = info.get("reduction")
+        self.channels: list[int] = [info.get("num_chs")[self._tap(stride)] for stride in strides]
 
+        if first_shortcut:
+            _project_first_shortcut(self.trunk)
         if config.frozen_norms:
             _freeze_norms(self.trunk)
-        self._freeze_layers(config, [reductions[tap] for tap in self.taps])
+        self._freeze_layers(config)
 
     def forward(self, batch: Batch) -> list[Tensor]:
-        """One [B, C, H / stride, W / stride] per stride."""
+        """One [B, C, H / stride, W / stride] per stride, with sides rounded up."""
         height, width = batch.images.shape[2:]
         rows = torch.arange(height, device=self.mean.device)[:, None] < batch.sizes[:, 0, None, None, None]
         columns = torch.arange(width, device=self.mean.device) < batch.sizes[:, 1, None, None, None]
         pixels = ((batch.images - self.mean) / self.std).masked_fill_(~(rows & columns), 0)
-        return self._maps(pixels.contiguous(memory_format=torch.channels_last))
+        return self._maps(pixels.contiguous(memory_format=torch.channels_last), self.strides)
 
-    def _maps(self, pixels: Tensor) -> list[Tensor]:
+    def _tap(self, stride: int) -> int:
+        """The deepest map that comes nearest to `stride`. A plain ViT gives its last map to all."""
+        return min(reversed(range(len(self.reductions))), key=lambda i: abs(math.log(self.reductions[i] / stride)))
+
+    def _maps(self, pixels: Tensor, strides: tuple[int, ...]) -> list[Tensor]:
         features = self.trunk(pixels)
         maps = []
-        for tap, stride in zip(self.taps, STRIDES, strict=True):
-            level = features[tap]
+        for stride in strides:
+            level = features[self._tap(stride)]
             if getattr(self.trunk, "output_fmt", None) == "NHWC":
                 level = level.permute(0, 3, 1, 2)
-            shape = (pixels.shape[2] // stride, pixels.shape[3] // stride)
+            shape = (math.ceil(pixels.shape[2] / stride), math.ceil(pixels.shape[3] / stride))
             maps.append(level if level.shape[2:] == shape else F.interpolate(level, shape, mode="bilinear"))
         return maps
 
     @torch.enable_grad()
-    def _freeze_layers(self, config: BackboneConfig, reductions: list[int]) -> None:
+    def _freeze_layers(self, config: BackboneConfig) -> None:
         """Freezes what feeds the early maps, and what feeds none (DDP needs a gradient for all the rest).
 
         Autograd says which parameters those are, since every family names its layers differently.
         """
+        early = tuple(stride for stride in STRIDES if self.reductions[self._tap(stride)] <= config.frozen_stride)
         self.trunk.eval()
         try:
-            maps = self._maps(torch.zeros(1, 3, 64, 96))
+            maps = self._maps(torch.zeros(1, 3, 64, 96), self.strides + early)
         except (AssertionError, RuntimeError) as error:
             raise EdetError(
                 f"The backbone {config.name} does not take images of any size ({error}). Allow that in "
                 "model.backbone.options: {dynamic_img_size: true} for a ViT, {strict_img_size: false} for a Swin."
             ) from error
         self.trunk.train()
-        early = [level for level, reduction in zip(maps, reductions, strict=True) if reduction <= config.frozen_stride]
-        trainable = _parameters_behind(maps) - _parameters_behind(early)
+        trainable = _parameters_behind(maps) - _parameters_behind(maps[len(self.strides) :])
         for parameter in self.trunk.parameters():
             parameter.requires_grad_(parameter in trainable)
 
@@ -117,4 +130,24 @@ def _freeze_norms(trunk: nn.Module) -> None:
                 if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is nn.BatchNorm2d:
                     setattr(parent, conv_name, FoldedConv2d(conv, norm))
                     setattr(parent, norm_name, nn.Identity())
+                    parent.register_load_state_dict_pre_hook(partial(_fold_on_load, conv_name, norm_name, norm.eps))
     freeze_batch_norm_2d(trunk)
+
+
+def _fold_on_load(
+    conv: str, norm: str, eps: float, _: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any
+) -> None:
+    """Lets a folded convolution load weights in which its norm is still apart, as published ones are."""
+    own = f"{prefix}{norm}."
+    statistics = {key.removeprefix(own): state.pop(key) for key in list(state) if key.startswith(own)}
+    if statistics.keys() >= {"weight", "bias", "running_mean", "running_var"}:
+        state[f"{prefix}{conv}.scale"], state[f"{prefix}{conv}.shift"] = fold(statistics, eps)
+
+
+def _project_first_shortcut(trunk: nn.Module) -> None:
+    block = next((module for module in trunk.modules() if isinstance(module, BasicBlock)), None)
+    if block is None:
+        raise EdetError("model.first_shortcut needs a ResNet of basic blocks, such as resnet18d.")
+    conv = nn.Conv2d(block.conv1.in_channels, block.conv2.out_channels, 1, bias=False)
+    nn.init.dirac_(conv.weight)
+    block.downsample = nn.Sequential(nn.Identity(), conv, nn.BatchNorm2d(conv.out_channels))

@@ -1,9 +1,11 @@
 """All that the engine knows about a model."""
 
 from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from edet.settings import Settings
 from edet.structures import Batch, Detections
 
 
@@ -25,9 +27,28 @@ class Detector(nn.Module, ABC):
         """Each image's detections, in the pixels of the batch."""
 
     @abstractmethod
+    def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...], config: "DetectorConfig") -> None:
+        """Loads the weights of this kind of detector, trained on `classes` under `config`, to fine-tune it."""
+
     def finish_step(self) -> None:
         """Updates state that gradients do not. Called on every rank after each optimiser step."""
 
+    def learning_rate_share(self, name: str) -> float:
+        """What the parameter `name` multiplies the learning rate by."""
+        return 1.0
+
+
+class DetectorConfig(Settings, ABC):
+    CANVAS_MULTIPLE: ClassVar[int] = 32  # what the sides of a padded batch must be multiples of
+    ARCHITECTURE: ClassVar[dict[str, Any]] = {}  # the keys that follow `weights` unless they are set
+
+    detector: str
+    weights: str | None = None  # a hub id, a folder of published weights, or an earlier run, to fine-tune
+
     @abstractmethod
-    def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...]) -> None:
-        """Loads the weights of a model that was trained on `classes`, to fine-tune it."""
+    def build(self, classes: tuple[str, ...], load_pretrained: bool = False) -> Detector: ...
+
+    @property
+    @abstractmethod
+    def score_floor(self) -> float:
+        """The lowest score that a detection can have."""

@@ -2,7 +2,6 @@
 
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from edet.ops import winograd
@@ -20,6 +19,12 @@ class Conv2d(nn.Conv2d):
         return super()._conv_forward(input, weight, bias)
 
 
+def fold(norm: dict[str, Tensor], eps: float) -> tuple[Tensor, Tensor]:
+    """The scale and shift [C] that a batch norm with this state applies outside training."""
+    scale = norm["weight"] * (norm["running_var"] + eps).rsqrt()
+    return scale, norm["bias"] - norm["running_mean"] * scale
+
+
 class FoldedConv2d(Conv2d):
     """A bias-free convolution and the frozen batch norm after it, in one pass over the activations.
 
@@ -34,10 +39,9 @@ class FoldedConv2d(Conv2d):
         geometry = {key: getattr(conv, key) for key in ("kernel_size", "stride", "padding", "dilation", "groups")}
         super().__init__(conv.in_channels, conv.out_channels, bias=False, device="meta", **geometry)
         self.weight = conv.weight
-        assert norm.running_mean is not None and norm.running_var is not None
-        with torch.no_grad():
-            self.register_buffer("scale", norm.weight * (norm.running_var + norm.eps).rsqrt())
-            self.register_buffer("shift", norm.bias - norm.running_mean * self.scale)
+        scale, shift = fold(norm.state_dict(), norm.eps)
+        self.register_buffer("scale", scale)
+        self.register_buffer("shift", shift)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.weight * self.scale[:, None, None, None], self.shift)

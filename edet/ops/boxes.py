@@ -34,6 +34,28 @@ def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
     return overlap.div_(union.clamp_(min=1e-9))
 
 
+def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """IoU and generalised IoU [...] of boxes [..., 4] that broadcast, with gradients. Empty boxes give IoU 0."""
+    ax1, ay1, ax2, ay2 = first.float().unbind(-1)
+    bx1, by1, bx2, by2 = second.float().unbind(-1)
+    overlap = (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0) * (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
+    union = (area(first) + area(second) - overlap).clamp(min=1e-12)
+    hull = ((ax2.maximum(bx2) - ax1.minimum(bx1)) * (ay2.maximum(by2) - ay1.minimum(by1))).clamp(min=1e-12)
+    return overlap / union, overlap / union - (hull - union) / hull
+
+
+def to_centres(boxes: Tensor) -> Tensor:
+    """[..., 4] to `cx cy w h`."""
+    low, high = boxes.chunk(2, -1)
+    return torch.cat([(low + high) / 2, high - low], -1)
+
+
+def to_corners(boxes: Tensor) -> Tensor:
+    """[..., 4] from `cx cy w h`."""
+    centres, sides = boxes.chunk(2, -1)
+    return torch.cat([centres - sides / 2, centres + sides / 2], -1)
+
+
 def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
     """Keeps boxes [B, N, 4] inside images of `sizes` [B, 2] (height, width)."""
     return torch.minimum(boxes.clamp(min=0), sizes.flip(-1).repeat(1, 2)[:, None])

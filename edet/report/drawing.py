@@ -1,10 +1,15 @@
-"""Detections drawn on their image: known in solid blue, unknown in dashed orange."""
+"""Detections drawn on their image: known in solid blue, unknown in dashed orange.
+
+With box intervals, as in the E-DETR paper's Figure 2, the box is green and the intervals are blue.
+"""
 
 from PIL import Image, ImageDraw, ImageFont
 
-from edet.structures import Detections
+from edet.structures import INTERVAL_LEVEL, Detections
 
 KNOWN_COLOUR, UNKNOWN_COLOUR = (0, 114, 200), (235, 110, 0)  # told apart with any colour blindness
+MEAN_COLOUR, INTERVAL_COLOUR = (0, 170, 60), (40, 130, 255)
+_INTERVAL_LEVELS, _INTERVAL_SHADE = (0.5, INTERVAL_LEVEL), 55  # the shades add up where the bands overlap
 _WORTH_SEEING, _MOST_UNKNOWNS = 0.3, 5  # a photograph has dozens of uncertain boxes, which would bury it
 _SMALLEST_PICTURE = 512  # smaller images are enlarged, to leave room for the captions
 
@@ -19,9 +24,13 @@ def draw_detections(image: Image.Image, found: Detections, min_score: float | No
     canvas = ImageDraw.Draw(picture)
     line = max(2, max(picture.size) // 300)
     font = ImageFont.load_default(max(14, max(picture.size) // 60))
+    known_colour = KNOWN_COLOUR
+    if found.box_spread is not None:
+        known_colour, line = MEAN_COLOUR, max(2, line // 2)  # a thick line would hide a narrow interval
+        _draw_intervals(picture, found, scale)
     for detection in reversed(found.as_dicts()):  # the best end up on top
         x1, y1, x2, y2 = (scale * edge for edge in detection["box"])
-        colour = UNKNOWN_COLOUR if detection["unknown"] else KNOWN_COLOUR
+        colour = UNKNOWN_COLOUR if detection["unknown"] else known_colour
         if detection["unknown"]:
             _dashed_rectangle(canvas, (x1, y1, x2, y2), colour, line)
         else:
@@ -32,6 +41,27 @@ def draw_detections(image: Image.Image, found: Detections, min_score: float | No
         canvas.rectangle((left, top, left + width + 2, top + height + 2), fill=colour)
         canvas.text((left + 2, top + 1), caption, fill="white", font=font)
     return picture
+
+
+def _draw_intervals(picture: Image.Image, found: Detections, scale: float) -> None:
+    """For each level, the band between the largest box that the interval allows and the smallest."""
+    for level in _INTERVAL_LEVELS:
+        shade = Image.new("L", picture.size)
+        canvas = ImageDraw.Draw(shade)
+        # No corner need lie further out than this, and a wild one would overflow PIL's integers.
+        low, high = ((scale * bound).clamp(-2, max(picture.size) + 2).tolist() for bound in found.box_interval(level))
+        for (left, top, x2, y2), (x1, y1, right, bottom) in zip(low, high, strict=True):
+            for band in (
+                (left, top, x1, bottom),
+                (x2, top, right, bottom),
+                (left, top, right, y1),
+                (left, y2, right, bottom),
+            ):
+                canvas.rectangle(band, fill=_INTERVAL_SHADE)
+            canvas.rectangle((left, top, right, bottom), outline=255)
+            if x1 < x2 and y1 < y2:
+                canvas.rectangle((x1, y1, x2, y2), outline=255)
+        picture.paste(INTERVAL_COLOUR, mask=shade)
 
 
 def _dashed_rectangle(

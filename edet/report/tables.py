@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from edet.metrics.open_set import MATCH_IOU, WI_RECALL, Metrics
+from edet.metrics import calibration, kitti
+from edet.metrics.boxes import Metrics
+from edet.metrics.open_set import MATCH_IOU, WI_RECALL
 
-_HEADLINE = ("mAP_K", "AP_U", "WI", "AOSE", "recall_K", "recall_U")
-_PER_CLASS = ("AP", "recall", "AOSE")
+_OPEN_SET = ("mAP_K", "AP_U", "WI", "AOSE", "recall_K", "recall_U")
+_ACCURACY = ("moderate", "AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large")
+_CALIBRATION = ("D-ECE", "LaECE", "LaACE", "LRP", "box_coverage")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,14 @@ class Scores:
     metrics: Metrics
     eleven_point: bool
     score_floor: float | None  # None for result files, which are scored as they are
+    benchmark: str = "voc"
+    thresholds_from: str | None = None  # the split that chose the score thresholds of LaECE, LaACE and LRP
+    notes: tuple[str, ...] = ()
+
+    @property
+    def accuracy(self) -> float | None:
+        """The figure by which weights count as better."""
+        return self.metrics["moderate" if self.benchmark == "kitti" else "mAP_K"]
 
 
 def cell(value: float | int | None) -> str:
@@ -32,29 +43,60 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def summary_table(all_scores: Sequence[Scores]) -> str:
-    rows = [[scores.split, *(cell(scores.metrics[key]) for key in _HEADLINE)] for scores in all_scores]
-    return f"{table(['split', *_HEADLINE], rows)}\n\n{protocol_notes(all_scores)}"
+    tables = []
+    for group in (_ACCURACY, _OPEN_SET, _CALIBRATION):
+        keys = [key for key in group if any(key in scores.metrics for scores in all_scores)]
+        having = [scores for scores in all_scores if scores.metrics.keys() & keys]
+        if rows := [[scores.split, *(cell(scores.metrics.get(key)) for key in keys)] for scores in having]:
+            tables.append(table(["split", *keys], rows))
+    return "\n\n".join([*tables, protocol_notes(all_scores)])
 
 
 def per_class_table(scores: Scores) -> str:
-    rows = [[name, *(cell(scores.metrics[f"{key}/{name}"]) for key in _PER_CLASS)] for name in _classes(scores)]
-    rows.append(["unknown", cell(scores.metrics["AP_U"]), cell(scores.metrics["recall_U"]), "-"])
-    return table([scores.split, *_PER_CLASS], rows)
+    if scores.benchmark == "kitti":
+        columns = {f"{d} {r}": f"{p}{{}}/{d}" for r, p in (("R40", ""), ("R11", "R11/")) for d in kitti.DIFFICULTIES}
+        columns["AP50"] = "AP50/{}"
+    else:
+        columns = {key: f"{key}/{{}}" for key in ("AP", "recall", "AOSE")}
+    rows = [[name, *(cell(scores.metrics[key.format(name)]) for key in columns.values())] for name in _classes(scores)]
+    if scores.benchmark != "kitti":
+        rows.append(["unknown", cell(scores.metrics["AP_U"]), cell(scores.metrics["recall_U"]), "-"])
+    # On a COCO split a bare "AP" would read as COCO's.
+    return table([scores.split, *("VOC AP" if key == "AP" else key for key in columns)], rows)
 
 
 def protocol_notes(all_scores: Sequence[Scores]) -> str:
-    floor = all_scores[0].score_floor
-    eleven_point = [scores.split for scores in all_scores if scores.eleven_point]
-    notes = [
-        f"OpenDet's protocol: IoU > {MATCH_IOU}, WI at recall {WI_RECALL}, all-point AP"
-        + (f" (11-point on {', '.join(eleven_point)})." if eleven_point else "."),
-        "Score floor: that of the result files; none is added." if floor is None else f"Score floor: {floor}.",
+    first, benchmarks, notes = all_scores[0], {scores.benchmark for scores in all_scores}, []
+    if "kitti" in benchmarks:
+        notes.append(
+            "moderate: the mean over classes of the KITTI devkit's R40 AP. Every other KITTI column knows only "
+            "cars, pedestrians and cyclists, so there a detection on a van or a DontCare region is false."
+        )
+    if benchmarks != {"kitti"}:
+        eleven_point = [scores.split for scores in all_scores if scores.eleven_point]
+        notes.append(
+            f"OpenDet's protocol: IoU > {MATCH_IOU}, WI at recall {WI_RECALL}, all-point AP"
+            + (f" (11-point on {', '.join(eleven_point)})." if eleven_point else ".")
+        )
+    least, fitted_on = calibration.LEAST_SCORE, first.thresholds_from
+    notes += [
+        f"D-ECE and box_coverage: scores from {least}, COCO's matching at IoU {calibration.MATCH_IOU}, classes "
+        f"pooled, {calibration.DECE_BINS} bins, 90% intervals.",
+        "LaECE, LaACE and LRP: any overlap matches; scores from "
+        + (f"each class's best threshold on {fitted_on}." if fitted_on else f"{least} (see --thresholds-from)."),
+        "Score floor: that of the result files; none is added."
+        if first.score_floor is None
+        else f"Score floor: {first.score_floor}.",
     ]
     for scores in all_scores:
-        if absent := [name for name in _classes(scores) if scores.metrics[f"AP/{name}"] is None]:
+        key = "{}/moderate" if scores.benchmark == "kitti" else "AP/{}"
+        if absent := [name for name in _classes(scores) if scores.metrics[key.format(name)] is None]:
             notes.append(f"Left out of the means on {scores.split}, having no objects there: {', '.join(absent)}.")
+        notes += scores.notes
     return "\n".join(notes)
 
 
-def _classes(scores: Scores) -> list[str]:
+def _classes(scores: Scores) -> Sequence[str]:
+    if scores.benchmark == "kitti":
+        return kitti.CLASSES
     return [key.removeprefix("AP/") for key in scores.metrics if key.startswith("AP/")]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from edet.evidential import Float32Linear
 from edet.models.backbone import STRIDES, Backbone, BackboneConfig
-from edet.models.detector import Detector
+from edet.models.detector import Detector, DetectorConfig
 from edet.models.layers import fan_in_initialized
 from edet.models.rcnn.fpn import FeaturePyramid
 from edet.models.rcnn.heads import HeadConfig, parse_head_config
@@ -17,7 +17,6 @@ from edet.models.rcnn.rois import RoiConfig, sample_rois
 from edet.models.rcnn.rpn import RegionProposalNetwork, RpnConfig
 from edet.ops.boxes import clip, decode, encode, has_area
 from edet.ops.pyramid import Pyramid
-from edet.settings import Settings
 from edet.structures import Batch, Detections
 
 log = logging.getLogger(__name__)
@@ -25,9 +24,8 @@ log = logging.getLogger(__name__)
 _DELTA_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
 
 
-class FasterRcnnConfig(Settings):
+class FasterRcnnConfig(DetectorConfig):
     detector: Literal["faster_rcnn"] = "faster_rcnn"
-    weights: str | None = None  # an earlier run to fine-tune
     backbone: BackboneConfig = BackboneConfig()
     fpn_width: PositiveInt = 256
     rpn: RpnConfig = RpnConfig()
@@ -39,6 +37,10 @@ class FasterRcnnConfig(Settings):
 
     def build(self, classes: tuple[str, ...], load_pretrained: bool = False) -> Detector:
         return FasterRcnn(self, classes, load_pretrained)
+
+    @property
+    def score_floor(self) -> float:
+        return self.postprocess.score_floor
 
 
 def _tower(in_features: int, width: int) -> nn.Module:
@@ -88,7 +90,7 @@ class FasterRcnn(Detector):
     def finish_step(self) -> None:
         self.head.finish_step()
 
-    def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...]) -> None:
+    def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...], config: DetectorConfig) -> None:
         # The body must fit exactly. The head keeps what still means the same and has the same shape.
         head = {key: value for key, value in self.state_dict().items() if key.startswith("head.")}
         fitting = {key for key in head if key in weights and weights[key].shape == head[key].shape}

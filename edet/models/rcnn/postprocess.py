@@ -4,10 +4,11 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from edet.labels import UNKNOWN
 from edet.models.rcnn.heads import RoiScores
 from edet.ops.boxes import best_after_nms, take
 from edet.settings import Fraction, Settings
-from edet.structures import UNKNOWN, Detections
+from edet.structures import Detections
 
 
 class PostprocessConfig(Settings):

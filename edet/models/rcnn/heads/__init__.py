@@ -3,19 +3,16 @@
 A module defines `Config`, a `HeadConfig` whose `build` returns its `Head`.
 """
 
-import pkgutil
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from edet.errors import suggest
 from edet.evidential import CosineLinear
 from edet.models.rcnn.rois import SampledRois
-from edet.settings import Settings
+from edet.settings import Settings, parse_method
 
 
 @dataclass(frozen=True)
@@ -55,10 +52,4 @@ class HeadConfig(Settings, ABC):
 
 
 def parse_head_config(values: Any) -> Any:
-    if not isinstance(values, dict):
-        return values
-    names = [module.name for module in pkgutil.iter_modules(__path__)]
-    name = values.get("name", "softmax")
-    if name not in names:
-        raise ValueError(f"there is no head named '{name}'. {suggest(str(name), names)}")
-    return import_module(f"{__name__}.{name}").Config.model_validate({**values, "name": name})
+    return parse_method(values, __name__, "softmax")

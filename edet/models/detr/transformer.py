@@ -1,0 +1,38 @@
+"""The encoder and decoder layers of all three detectors. They differ only in the attention that they are given."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from edet.models.detr.attention import Attention, linear
+
+
+class EncoderLayer(nn.Module):
+    """Attention, then a feed-forward network, each added to its input and normalised."""
+
+    def __init__(self, attention: nn.Module, width: int, hidden: int, dropout: float, gelu: bool = False) -> None:
+        super().__init__()
+        self.attention, self.attention_norm = attention, nn.LayerNorm(width)
+        self.expand, self.contract, self.output_norm = linear(width, hidden), linear(hidden, width), nn.LayerNorm(width)
+        self.activation = nn.GELU() if gelu else nn.ReLU()
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens: Tensor, *attention_inputs: Any) -> Tensor:
+        tokens = self.attention_norm(tokens + self.dropout(self.attention(*attention_inputs)))
+        return self.output_norm(tokens + self.dropout(self.contract(self.activation(self.expand(tokens)))))
+
+
+class DecoderLayer(EncoderLayer):
+    """The queries attend to each other first, and then to the encoder's output."""
+
+    def __init__(self, attention: nn.Module, width: int, heads: int, hidden: int, dropout: float) -> None:
+        super().__init__(attention, width, hidden, dropout)
+        self.self_attention, self.self_attention_norm = Attention(width, heads), nn.LayerNorm(width)
+
+    def forward(self, queries: Tensor, positions: Tensor, visible: Tensor | None, *memory: Any) -> Tensor:  # type: ignore[override]
+        """queries and positions [B, Q, D]; visible, bool [Q, Q]. `memory` is the rest of the attention's inputs."""
+        placed = queries + positions
+        queries = self.self_attention_norm(
+            queries + self.dropout(self.self_attention(placed, placed, queries, visible))
+        )
+        return super().forward(queries, queries + positions, *memory)

@@ -1,0 +1,1 @@
+"""Published DETRs in the Hugging Face layout, read without transformers."""

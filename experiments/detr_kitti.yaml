@@ -1,0 +1,11 @@
+description: DETR fine-tuned on KITTI with its own loss and optimiser settings, the baseline of edetr_kitti
+model:
+  detector: detr
+  weights: facebook/detr-resnet-50
+  class_map: {Car: car, Pedestrian: person, Cyclist: bicycle}
+data:
+  train: [kitti:train]
+  test: [kitti:val]
+input: {aspect_ratio: 3.25, train_short_sides: [320, 352, 384, 416, 448], test_short_side: 384, max_long_side: 1456, bucket: 32}
+# 24 epochs of 3,712 frames, with the drop after 16.
+train: {steps: 11136, batch_size: 8, optimizer: adamw, learning_rate: 1.0e-4, warmup: 0, drops: [0.6663], clip_norm: 0.1}
