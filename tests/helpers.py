@@ -109,7 +109,7 @@ def write_official_coco(root, part, labels):
         "categories": [{"id": number, "name": name} for name, number in categories.items()],
         "images": [{"id": number, "file_name": f"{number:012d}.jpg", "width": 64, "height": 48} for number in labels],
         "annotations": [
-            {"image_id": number, "category_id": categories[name], "bbox": box, "iscrowd": crowd}
+            {"id": 1, "image_id": number, "category_id": categories[name], "bbox": box, "iscrowd": crowd}
             for number, objects in labels.items()
             for name, box, crowd in objects
         ],

@@ -108,7 +108,9 @@ def test_autocast_changes_nothing_and_heads_take_any_leading_shape():
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(losses(), exact, atol=0, rtol=0)
     assert exact[0].shape == heads[0].distribution(features).mean.shape == heads[1].distribution(features).scale.shape
-    assert ev.nig_loss(heads[1](features), target, reduction="mean").item() == pytest.approx(exact[1].mean().item(), rel=1e-5)
+    assert ev.nig_loss(heads[1](features), target, reduction="mean").item() == pytest.approx(
+        exact[1].mean().item(), rel=1e-5
+    )
 
 
 def test_wrong_shapes_are_refused():

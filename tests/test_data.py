@@ -11,7 +11,7 @@ from PIL import Image
 from edet.data import voc
 from edet.data.catalog import Catalog
 from edet.data.checks import read_checked
-from edet.data.images import load_image, verified_size
+from edet.data.images import load_image, upright_size
 from edet.data.stream import TrainingStream
 from edet.data.transforms import InputConfig, make_sample, object_slots
 from edet.data.voc_results import read_results, write_results
@@ -170,7 +170,7 @@ def test_exif_rotation_is_applied(orientation, stored_turn, suffix, tmp_path):
     upright.paste(255, (0, 0, 8, 8))
     exif[0x0112] = orientation
     upright.rotate(stored_turn, expand=True).save(path, exif=exif)
-    assert verified_size(path) == (32, 16)
+    assert upright_size(path) == (32, 16)
     assert np.array_equal(np.array(load_image(path))[..., 0] > 127, np.array(upright) > 127)
 
 
@@ -201,12 +201,24 @@ def test_the_global_batch_is_the_same_on_any_number_of_ranks(tmp_path):
     whole = TrainingStream(records, config, 5, 4, 4)
     for step in (4, 0):
         parts = [batch for rank in range(3) for batch in TrainingStream(records, config, 5, 4, 1, rank, 3)[step]]
-        for name, field in vars(whole[step][0]).items():
-            assert torch.equal(field, torch.cat([getattr(part, name) for part in parts]))
+        (batch,) = whole[step]
+        for name in ("images", "sizes", "boxes", "labels", "mask", "seeds"):
+            assert torch.equal(getattr(batch, name), torch.cat([getattr(part, name) for part in parts]))
+        assert {part.totals for part in parts} == {(4, int(batch.mask.sum()), 2)}
+        assert sum((part.views for part in parts), ()) == batch.views
     epochs = [
         [record.id for step in range(start, start + 3) for record in whole.global_batch(step)] for start in (0, 3)
     ]
     assert epochs[0] != epochs[1] and len(set(epochs[0])) == len(set(epochs[1])) == 11
+
+
+def test_views_have_equal_names_exactly_where_they_have_equal_pixels(tmp_path):
+    config = InputConfig(train_short_sides=(32, 64), max_long_side=96, bucket=32)
+    stream, pixels = TrainingStream(read(write_coco(tmp_path, 4)).records, config, 0, 2, 2), {}
+    for batch in (stream[step][0] for step in range(40)):
+        for view, image in zip(batch.views, batch.images, strict=True):
+            assert torch.equal(pixels.setdefault(view, image), image)
+    assert len({(image.shape, image.numpy().tobytes()) for image in pixels.values()}) == len(pixels) < 80
 
 
 def test_result_files_round_trip_with_odd_class_names(tmp_path):
@@ -218,7 +230,7 @@ def test_result_files_round_trip_with_odd_class_names(tmp_path):
     assert (tmp_path / "out/unknown.txt").read_text() == "1 0.1 1.5 2 7 8\n"
     again = read_results(tmp_path / "out", split)
     order = np.argsort(-again.scores)
-    assert all(np.array_equal(getattr(again, name)[order], values) for name, values in vars(results).items())
+    np.testing.assert_equal(vars(again[order]), vars(results))
 
 
 @pytest.mark.parametrize(

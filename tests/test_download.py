@@ -10,7 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from helpers import write_official_coco, write_voc
+from helpers import kitti_line, write_kitti, write_official_coco, write_voc
 
 from edet.cli import main
 from edet.data import download as module
@@ -52,6 +52,13 @@ def mirror(tmp_path, monkeypatch):
     shutil.copytree(tmp_path / "coco/train2017", served / "images.cocodataset.org/train2017")
     path_of("list-20").write_text("000001\n000000000007\n000000000009\n")
     pin("list-20")
+    frames = {"000003": [kitti_line("Car", (5, 5, 60, 55))], "000001": []}
+    for part in ("image", "label"):
+        source = write_kitti(tmp_path, "all", frames)
+        shutil.make_archive(path_of(f"kitti-{part}").with_suffix(""), "zip", source, f"training/{part}_2")
+    for split, frame in zip(("train", "val"), frames, strict=True):
+        path_of(f"list-{split}").write_text(frame)
+        pin(f"list-{split}")
 
     class Handler(SimpleHTTPRequestHandler):
         def copyfile(self, source, target):
@@ -81,6 +88,17 @@ def test_a_mixed_split_fetches_only_its_listed_images_and_only_once(mirror):
     assert sorted(mirror.fetched) == ["000000000007.jpg", "000000000009.jpg", *archives]
     download(["voc_coco:20"])
     assert len(mirror.fetched) == 5
+
+
+def test_kitti_fetches_its_split_lists_and_only_the_archives_that_it_lacks(mirror, data_root):
+    download(["kitti"])
+    assert [len(split.records[0].boxes) for split in read_checked(Catalog(), ["kitti:train", "kitti:val"])] == [1, 0]
+    assert sorted(mirror.fetched) == ["data_object_image_2.zip", "data_object_label_2.zip", "train.txt", "val.txt"]
+    shutil.rmtree(data_root / "kitti/training/label_2")
+    download(["kitti:val"])
+    assert mirror.fetched[4:] == ["data_object_label_2.zip"]
+    with pytest.raises(EdetError, match="not a public split"):
+        download(["kitti:test"])
 
 
 def test_an_experiments_training_data_is_fetched_with_its_size_said_first(mirror, caplog, monkeypatch):

@@ -25,9 +25,9 @@ def score(detections, objects, eleven_point=False):
             np.array(last, last_type),
         )
 
-    return open_set_metrics(
-        Results(*columns(detections, float)), Objects(*columns(objects, bool)), CLASSES, eleven_point
-    )
+    truth = columns(objects, bool)
+    labelled = Objects(*truth, crowd=np.zeros_like(truth[3]), areas=np.zeros(len(objects)))
+    return open_set_metrics(Results(*columns(detections, float)), labelled, CLASSES, eleven_point)
 
 
 def iou(a, b):

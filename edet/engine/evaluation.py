@@ -81,7 +81,7 @@ def score_model(
     def detections_on(split: Split) -> list[Detections]:
         return [by_origin[record.origin] for record in split.records]
 
-    fitting = held_out and as_predictions(held_out, detections_on(held_out))
+    fitting = as_predictions(held_out, detections_on(held_out)) if held_out else None
     all_scores = []
     for split in splits:
         found = as_predictions(split, detections_on(split))

@@ -65,7 +65,7 @@ def score(found: Predictions, score_floor: float | None = None, held_out: Predic
         require_apart(held_out.split, split)
         thresholds = lrp_thresholds(held_out.labelled_as(classes), _objects(held_out.split, classes, unknown=False))
     metrics |= calibration_metrics(results, objects, thresholds)
-    fitted_on = held_out and held_out.split.name
+    fitted_on = held_out.split.name if held_out else None
     return Scores(split.name, metrics, split.eleven_point, score_floor, split.benchmark, fitted_on, tuple(notes))
 
 
@@ -126,7 +126,7 @@ def _objects(split: Split, classes: tuple[str, ...], unknown: bool) -> Objects:
 def _kitti_metrics(found: Predictions, notes: list[str]) -> Metrics:
     tables = [record.kitti_rows for record in found.split.records if record.kitti_rows is not None]
     rows = np.concatenate(tables)
-    objects = kitti.KittiObjects(image_numbers(list(map(len, tables))), *rows[:, :3].T, rows[:, 3:])
+    objects = kitti.KittiObjects(image_numbers(list(map(len, tables))), rows[:, 0], rows[:, 1], rows[:, 2], rows[:, 3:])
     counts = {f"{n}/{d}": int(objects.valid(n, d).sum()) for n in kitti.CLASSES for d in kitti.DIFFICULTIES}
     if few := [f"{key} ({count})" for key, count in counts.items() if 0 < count <= kitti.RECALL_STEPS]:
         notes.append(

@@ -56,8 +56,8 @@ class SetDetectorConfig(DetectorConfig):
     decoder_hidden: PositiveInt = 1024
     queries: PositiveInt = 300
     dropout: float = Field(default=0.1, ge=0, lt=1)
-    head: SerializeAsAny[heads.ClassHeadConfig] = Field(default={}, validate_default=True)  # type: ignore[assignment]
-    box_head: SerializeAsAny[point.Config] = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    head: SerializeAsAny[heads.ClassHeadConfig] = Field(default={}, validate_default=True)
+    box_head: SerializeAsAny[point.Config] = Field(default={}, validate_default=True)
     matcher: MatcherConfig = MatcherConfig()
     postprocess: PostprocessConfig = PostprocessConfig()
 

@@ -29,7 +29,7 @@ class DecoderLayer(EncoderLayer):
         super().__init__(attention, width, hidden, dropout)
         self.self_attention, self.self_attention_norm = Attention(width, heads), nn.LayerNorm(width)
 
-    def forward(self, queries: Tensor, positions: Tensor, visible: Tensor | None, *memory: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, queries: Tensor, positions: Tensor, visible: Tensor | None, *memory: Any) -> Tensor:
         """queries and positions [B, Q, D]; visible, bool [Q, Q]. `memory` is the rest of the attention's inputs."""
         placed = queries + positions
         queries = self.self_attention_norm(
