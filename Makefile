@@ -35,7 +35,7 @@ train: $(INSTALLED)
 	set -f; exec $(LAUNCH) train "$(EXP)" $(ARGS) $(if $(OUT),--out "$(OUT)")
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -36,7 +36,6 @@ DETECTORS: dict[str, type[DetectorConfig]] = {
     "deformable_detr": DeformableDetrConfig,
     "rt_detr": RtDetrConfig,
 }
-_KIND_KEYS = {"model": "detector", "head": "name", "box_head": "name"}
 
 
 class DataConfig(Settings):
@@ -117,7 +116,11 @@ class Config(Settings):
             )
         architecture = earlier.model_dump(mode="json", include=earlier.ARCHITECTURE)
         values = _merge({"model": architecture}, self.model_dump(mode="json", exclude_unset=True))
-        return _validate(values, (), f"the architecture of {self.model.weights}")
+        fitted = _validate(values, (), f"the architecture of {self.model.weights}")
+        # Strict loading cannot tell: no tensor's shape depends on it.
+        if (heads := architecture.get("attention_heads")) != getattr(fitted.model, "attention_heads", None):
+            raise EdetError(f"model.weights={self.model.weights} needs model.attention_heads={heads}.")
+        return fitted
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
@@ -181,10 +184,9 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     for key, new in changes.items():
         old = base.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
-            # Another kind of detector or head has other keys, so it starts from its own defaults.
-            kind = _KIND_KEYS.get(key)
-            other_kind = kind in old and new.get(kind, old[kind]) != old[kind]
-            merged[key] = new if other_kind else _merge(old, new)
+            # Another kind of head has other keys, so it starts from its own defaults.
+            other_head = key in ("head", "box_head") and "name" in old and new.get("name", old["name"]) != old["name"]
+            merged[key] = new if other_head else _merge(old, new)
         else:
             merged[key] = new
     return merged

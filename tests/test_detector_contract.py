@@ -21,7 +21,7 @@ MODELS = {
     **{f"{kind}-original": {**model, **ORIGINAL} for kind, model in DETRS.items()},
     **{f"{kind}-evidential": {**model, **EVIDENTIAL} for kind, model in DETRS.items()},
 }
-# Any head fits any DETR. These pairings are checked for all but learning, which each head shows above.
+# Any head fits any DETR.
 CROSSED = {
     f"{kind}-{head}-{box_head}": {**DETRS[kind], "head": {"name": head}, "box_head": {"name": box_head}}
     for kind, heads in {
@@ -96,7 +96,7 @@ def test_an_images_detections_do_not_depend_on_its_batch(name):
     json.dumps(together.as_dicts(), allow_nan=False)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY)
 def test_overfits_a_few_images_and_survives_save_and_load(name, tmp_path):
     data, rcnn = write_coco(tmp_path / "set", 3), name.startswith("rcnn")
     overrides = [

@@ -143,16 +143,25 @@ def test_evidential_heads_start_where_the_trained_ones_left_off(kind, caplog):
     source = source_config.build(classes).eval()
     for layer in source.head.layers:
         layer.weight.normal_(std=0.2)
-        layer.bias.normal_().add_(12 if kind == "detr" else -1)
-    evidential = {"head": {"name": "beta"}, "box_head": {"name": "nig"}, "class_map": {"cyclist": "Bicycle"}}
+        layer.bias.normal_().add_(-1)
+    evidential = {
+        "head": {"name": "beta"},
+        "box_head": {"name": "nig"},
+        "class_map": {"cyclist": "Bicycle", "Car": "carr", "Trma": "car"},
+    }
     model = config_of(kind, **evidential).build(("Car", "Cyclist", "Tram", "person")).eval()
     model.start_from(source.state_dict(), classes, source_config)
-    assert "no class for Tram," in caplog.text
+    assert all(text in caplog.text for text in ("no class for Tram,", "Did you mean 'car'", "Did you mean 'Tram'"))
 
     features = torch.randn(50, source_config.width)
     before, after = source.head(features, 1), model.head.probabilities(model.head(features, 1))
     log_odds = before[:, :3] - before[:, 3:] if kind == "detr" else before
-    torch.testing.assert_close(after[:, [3, 1, 0]], log_odds.sigmoid(), atol=0.003, rtol=0)
+    expected = (
+        (before[:, :3].exp() + 1) / (before[:, :3].exp() + before[:, 3:].exp() + 2)
+        if kind == "detr"
+        else before.sigmoid()
+    )
+    torch.testing.assert_close(after[:, [3, 1, 0]], expected, atol=0.003, rtol=0)
     assert after[:, 2].tolist() == pytest.approx([0.01] * 50, abs=0.003)
     boxes = [part.outputs(batch_of(*BATCH)).outputs.boxes[-1].sort(1).values for part in (model, source)]
     if kind != "rt":  # whose choice of queries depends on the classes

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import kitti_line, noise, write_kitti, write_official_coco
+from huggingface_hub import constants
 from huggingface_hub.errors import LocalEntryNotFoundError
 from peers import save_peer
 from PIL import Image
@@ -242,11 +243,28 @@ def test_weights_that_cannot_be_had_or_do_not_fit_stop_the_training(published, t
         edet.train("edetr_rt_kitti", SMALL)
     with pytest.raises(EdetError, match="is a detr, and this experiment trains a rt_detr"):
         edet.train("edetr_rt_kitti", [*SMALL, f"model.weights={published / 'detr'}"])
+    with pytest.raises(EdetError, match="is a detr, and this experiment trains a rt_detr"):
+        edet.train("edetr_kitti", [*SMALL, f"model.weights={published / 'detr'}", "model.detector=rt_detr"])
+    with pytest.raises(EdetError, match=r"needs model\.attention_heads=4"):
+        edet.train("edetr_kitti", [*SMALL, f"model.weights={published / 'detr'}", "model.attention_heads=8"])
     assert not (tmp_path / "runs").exists()
     with pytest.raises(EdetError, match="another architecture"):
         edet.train("edetr_kitti", [*SMALL, f"model.weights={published / 'detr'}", "model.queries=5"])
-    with pytest.raises(EdetError, match=r"has no run\.json"):  # a mistyped run, not a hub id
+    with pytest.raises(EdetError, match="not a run folder"):  # a mistyped run, not a hub id
         edet.load("runs/edetr_kiti")
+
+
+def test_a_cached_model_loads_offline_though_it_lacks_optional_files(published, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "cache/models--someone--detr", "0" * 40
+    snapshot = shutil.copytree(published / "detr", repository / "snapshots" / commit)
+    torch.save(safetensors.torch.load_file(snapshot / "model.safetensors"), snapshot / "pytorch_model.bin")
+    (snapshot / "model.safetensors").unlink()
+    for path in ("refs/main", f".no_exist/{commit}/model.safetensors", f".no_exist/{commit}/preprocessor_config.json"):
+        (repository / path).parent.mkdir(parents=True, exist_ok=True)
+        (repository / path).write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert edet.load("someone/detr").classes[3] == "car"
 
 
 def test_the_published_detr_matches_transformers_on_a_photograph(real_data):

@@ -23,6 +23,10 @@ from edet.structures import Detections
 
 _WINDOW = 32  # images held in memory at once
 _DECODING_THREADS = 4
+_TRAINING_KEYS = (
+    *("seed", "train.", "data.train", "data.unknown"),
+    *("model.weights", "model.class_map", "model.attention_heads", "model.box_head.", "model.matcher."),
+)
 
 
 class Predictor:
@@ -97,7 +101,7 @@ def predictor_of(
     config = here.overridden(overrides)
     where = choose_device(config.runtime.device)
     for key in here.differences(config):
-        if key.startswith(("seed", "train.", "data.train", "data.unknown")):
+        if key.startswith(_TRAINING_KEYS):
             raise EdetError(f"{key} acts only in training, so it cannot be changed for a finished run.")
     weights = opened.load_weights(best)
     with torch.random.fork_rng(devices=[]):  # initial weights are thrown away, so leave the caller's generator be

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import safetensors.torch
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import Tensor
 
@@ -26,8 +26,10 @@ _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
 def open_source(name: str | Path) -> "Run | Published":
     path = Path(name).expanduser()
     # `runs/typo` looks like a hub id too, so the hub is asked only if no such local folder could be meant.
-    on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not path.parent.exists()
-    return Published.open(str(name)) if on_hub or (path / _CONFIG).is_file() else Run.open(path)
+    hub_like = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not path.exists()
+    if hub_like and path.parent.exists():
+        raise EdetError(f"{name} is not a run folder. As there is a folder {path.parent} here, it is no hub id either.")
+    return Published.open(str(name)) if hub_like or (path / _CONFIG).is_file() else Run.open(path)
 
 
 def with_architecture(config: Config, folder: Path | None = None) -> Config:
@@ -48,7 +50,7 @@ class Published:
     name: str
     config: Config
     classes: tuple[str, ...]
-    pixel_statistics: tuple[tuple[float, ...], tuple[float, ...]]
+    pixel_statistics: Tensor  # [2, 3] mean and standard deviation
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -60,7 +62,7 @@ class Published:
             config = Config.model_validate({**sections, "data": {"train": "coco:train2017"}})
             statistics = architecture.pixel_statistics(model["detector"], preprocessor)
             return cls(name, config, architecture.class_names(published), statistics)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise EdetError(f"{name} is not a detector that edet can load: {error}") from error
 
     @property
@@ -80,10 +82,12 @@ class Published:
                 tensors = torch.load(path, map_location="cpu", weights_only=True)
             else:
                 raise EdetError(f"{self.name} has neither model.safetensors nor pytorch_model.bin.")
+            if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
+                raise ValueError("the file must hold the named tensors alone, as transformers saves them")
             renamed = weights.rename(tensors, self.config.model, len(self.classes))
         except (EOFError, RuntimeError, ValueError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
             raise EdetError(f"Cannot read the weights of {self.name}: {error}") from error
-        mean, std = 255 * torch.tensor(self.pixel_statistics).float().view(2, 3, 1, 1)
+        mean, std = 255 * self.pixel_statistics.view(2, 3, 1, 1)
         return {**renamed, "backbone.mean": mean, "backbone.std": std}
 
 
@@ -100,7 +104,10 @@ def _file(name: str, file: str) -> Path | None:
     try:
         return Path(hf_hub_download(name, file))
     except Exception as error:  # the hub client raises many kinds
-        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+        if isinstance(error, LocalEntryNotFoundError):  # offline, but the cache also remembers which files are absent
+            if try_to_load_from_cache(name, file) is not None:
+                return None
+        elif isinstance(error, EntryNotFoundError):
             return None
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise EdetError(

@@ -94,6 +94,8 @@ def _start_or_resume(run: Run, device: torch.device) -> Learner:
         except RuntimeError as error:
             raise EdetError(f"model.weights={earlier.name} is another architecture: {error}") from error
     dtype = choose_dtype(config.runtime.precision, device)
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True  # batches come in a few bucket sizes, so choosing kernels pays back
     learner = Learner(model, config.train, device, dtype)
     if weights is not None:
         learner.result.load_state_dict(weights)

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt, SerializeAsAny, field_validator, model_validator
 from torch import Tensor, nn
 
+from edet.errors import suggest
 from edet.evidential import mutual_information
 from edet.labels import UNKNOWN, find_class
 from edet.models.backbone import Backbone, BackboneConfig
@@ -73,8 +74,9 @@ class SetDetectorConfig(DetectorConfig):
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:
-        if self.width % self.attention_heads:
-            raise ValueError(f"width={self.width} is not a multiple of attention_heads={self.attention_heads}")
+        for key in ("width", "encoder_width"):
+            if (width := getattr(self, key, 0)) % self.attention_heads:
+                raise ValueError(f"{key}={width} is not a multiple of attention_heads={self.attention_heads}")
         return self
 
     @property
@@ -186,6 +188,11 @@ class SetDetector(Detector):
     def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...], config: DetectorConfig) -> None:
         """Everything must fit exactly, but for what belongs to a class and a box spread that one side lacks."""
         assert isinstance(config, SetDetectorConfig)
+        for ours, theirs in self.config.class_map.items():
+            if find_class(ours, self.classes) == UNKNOWN:
+                log.warning("model.class_map: the data has no class '%s'. %s", ours, suggest(ours, self.classes))
+            elif find_class(theirs, classes) == UNKNOWN:
+                log.warning("model.class_map: model.weights has no class '%s'. %s", theirs, suggest(theirs, classes))
         sources = [self._source_class(name, classes) for name in self.classes]
         if fresh := [name for name, source in zip(self.classes, sources, strict=True) if source == UNKNOWN]:
             log.warning(

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 Json = dict[str, Any]
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_NO_LIMIT = 100_000
 # Settings that would change what the model computes without changing its weights' shapes, and what edet builds.
 _FIXED: dict[str, Json] = {
     "detr": {"activation_function": "relu", "position_embedding_type": "sine"},
@@ -70,22 +74,19 @@ def input_settings(kind: str, preprocessor: Json) -> Json:
     if not isinstance(size, dict):
         size = {"shortest_edge": size, "longest_edge": preprocessor.get("max_size")}
     bucket = 32 if kind == "rt_detr" else 1
-    if "height" in size:
-        short, long = sorted((size["height"], size["width"]))
-        shape = {"aspect_ratio": size["width"] / size["height"], "test_short_side": short, "max_long_side": long}
-        return {**shape, "bucket": bucket}
-    return {
-        "test_short_side": size["shortest_edge"],
-        "max_long_side": size.get("longest_edge") or 1333,
-        "bucket": bucket,
-    }
+    if "height" in size:  # stretched, so the short side alone decides the size
+        shape = {"aspect_ratio": size["width"] / size["height"], "test_short_side": min(size["height"], size["width"])}
+        return {**shape, "max_long_side": _NO_LIMIT, "bucket": bucket}
+    sides = [size[key] for key in ("shortest_edge", "longest_edge", "max_height", "max_width") if size.get(key)]
+    return {"test_short_side": min(sides), "max_long_side": max(sides) if len(sides) > 1 else 1333, "bucket": bucket}
 
 
-def pixel_statistics(kind: str, preprocessor: Json) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and standard deviation that pixels in [0, 1] are normalised by."""
+def pixel_statistics(kind: str, preprocessor: Json) -> Tensor:
+    """[2, 3]: the mean and standard deviation that pixels in [0, 1] are normalised by."""
+    statistics = preprocessor.get("image_mean", _IMAGENET[0]), preprocessor.get("image_std", _IMAGENET[1])
     if not preprocessor.get("do_normalize", kind != "rt_detr"):
-        return (0, 0, 0), (1, 1, 1)
-    return preprocessor.get("image_mean", _IMAGENET[0]), preprocessor.get("image_std", _IMAGENET[1])
+        statistics = 0, 1
+    return torch.stack([torch.tensor(values, dtype=torch.float32).expand(3) for values in statistics])
 
 
 def _backbone(published: Json, kind: str) -> Json:

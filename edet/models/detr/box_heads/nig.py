@@ -13,11 +13,10 @@ _SMALLEST_SIDE = 1e-3
 
 
 class Config(point.Config):
-    """Eq. 16 as printed is `l1_weight=0 nig_weight=1 trains_mean=true relative=false`."""
-
+    l1_weight: NonNegativeFloat = 0.0  # Eq. 16 has Eq. 15 in its place
     nig_weight: PositiveFloat = 0.1
     regularizer_weight: NonNegativeFloat = 0.01  # λ
-    trains_mean: bool = False  # if not, Eq. 15 fits the spread to an error that it cannot change
+    trains_mean: bool = True  # if not, Eq. 15 fits the spread to an error that it cannot change
     relative: bool = True  # errors count in widths and heights of the predicted box, not of the image
 
     def build(self, width: int, layers: int, shared: bool) -> point.BoxHead:

@@ -29,9 +29,7 @@ class ClassHead(nn.Module, ABC):
     def __init__(self, width: int, num_classes: int, layers: int) -> None:
         super().__init__()
         self.num_classes = num_classes
-        untrained = torch.zeros(num_classes, width + 1)
-        untrained[:, -1] = _PRIOR_LOG_ODDS
-        rows = self.from_evidence(*ClassHead.to_evidence(self, untrained))
+        rows = self.from_evidence(*_untrained(num_classes, width))
         self.layers = nn.ModuleList(Float32Linear(width, len(rows)) for _ in range(layers))
         with torch.no_grad():
             for layer in self.layers:
@@ -59,9 +57,7 @@ class ClassHead(nn.Module, ABC):
         return Dirichlet(logits).uncertainty[..., None].expand_as(entropy), entropy
 
     def to_evidence(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        against = torch.zeros_like(rows)
-        against[:, -1] = _COMMON_LOG_EVIDENCE
-        return rows + against, against
+        return _sigmoid_evidence(rows)
 
     def from_evidence(self, in_favour: Tensor, against: Tensor) -> Tensor:
         return in_favour - against
@@ -70,12 +66,21 @@ class ClassHead(nn.Module, ABC):
     def take_classes(self, earlier: "ClassHead", sources: list[int]) -> None:
         """Class k continues from the earlier head's class `sources[k]`, or starts untrained where that is −1."""
         for ours, theirs in zip(self.layers, earlier.layers, strict=True):
-            in_favour, against = earlier.to_evidence(_rows(theirs))
-            untrained = against.mean(0, keepdim=True)
-            against, in_favour = torch.cat([against, untrained]), torch.cat([in_favour, untrained])
-            in_favour[-1, -1] += _PRIOR_LOG_ODDS
-            rows = self.from_evidence(in_favour[sources], against[sources])
+            sides = zip(earlier.to_evidence(_rows(theirs)), _untrained(1, _rows(ours).shape[1] - 1), strict=True)
+            rows = self.from_evidence(*(torch.cat(side)[sources] for side in sides))
             ours.load_state_dict({"weight": rows[:, :-1], "bias": rows[:, -1]})
+
+
+def _sigmoid_evidence(rows: Tensor) -> tuple[Tensor, Tensor]:
+    against = torch.zeros_like(rows)
+    against[:, -1] = _COMMON_LOG_EVIDENCE
+    return rows + against, against
+
+
+def _untrained(num_classes: int, width: int) -> tuple[Tensor, Tensor]:
+    rows = torch.zeros(num_classes, width + 1)
+    rows[:, -1] = _PRIOR_LOG_ODDS
+    return _sigmoid_evidence(rows)
 
 
 def _rows(layer: nn.Module) -> Tensor:

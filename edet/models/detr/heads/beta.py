@@ -12,6 +12,7 @@ from edet.settings import Ramp
 
 
 class Config(ClassHeadConfig):
+    weight: NonNegativeFloat = 2.0
     iou_aware: bool = True  # Eq. 8
     kappa: NonNegativeFloat = 0.75
     gamma: NonNegativeFloat = 2.0
