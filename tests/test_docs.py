@@ -5,8 +5,10 @@ import re
 import shutil
 
 import pytest
-from helpers import ROOT, noise
+import yaml
+from helpers import DETRS, ROOT, noise
 
+import edet
 from edet.config import load_config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,10 +18,21 @@ def blocks(language):
     return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
+@pytest.fixture(scope="module")
+def edetr_run(experiment, tmp_path_factory):
+    path, model = (
+        tmp_path_factory.mktemp("edetr") / "tiny.yaml",
+        {"head": {"name": "beta"}, "box_head": {"name": "nig"}},
+    )
+    path.write_text(yaml.safe_dump({**yaml.safe_load(experiment.read_text()), "model": DETRS["detr"] | model}))
+    return edet.train(path, ["train.steps=1", "data.test=[]"], path.with_name("run"))
+
+
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[0])
-def test_python_examples_run(code, run, tmp_path, monkeypatch):
+def test_python_examples_run(code, run, edetr_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, "runs/eod_voc")
+    shutil.copytree(edetr_run, "runs/edetr_kitti")
     noise(80, 60).save("street.jpg")
     exec(code, {})
 

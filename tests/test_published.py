@@ -13,6 +13,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from peers import save_peer
 from PIL import Image
 from pycocotools.coco import COCO
+from transformers.image_transforms import get_size_with_aspect_ratio
 
 import edet
 from edet.cli import main
@@ -265,6 +266,13 @@ def test_a_cached_model_loads_offline_though_it_lacks_optional_files(published, 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert edet.load("someone/detr").classes[3] == "car"
+
+
+@pytest.mark.parametrize("size", [(427, 640), (640, 426), (375, 1242), (500, 500), (333, 500), (480, 640)])
+def test_published_models_get_the_image_size_that_transformers_gives_them(size, published):
+    settings = sources.open_source(published / "detr").config.input
+    resized = settings.resized(*size, settings.test_short_side)
+    assert resized == settings.canvas([resized]) == get_size_with_aspect_ratio(size, 800, 1333)
 
 
 def test_the_published_detr_matches_transformers_on_a_photograph(real_data):

@@ -23,13 +23,15 @@ class InputConfig(Settings):
     test_short_side: PositiveInt = 800
     max_long_side: PositiveInt = 1333
     aspect_ratio: PositiveFloat | None = None  # width over height, to stretch every image to
+    round_down: bool = False  # the long side, as the published DETRs were evaluated
     flip: Fraction = 0.5
     bucket: PositiveInt = 160  # batches are padded to multiples of this
 
     def resized(self, height: int, width: int, short_side: int) -> Size:
         shape = (height, width) if self.aspect_ratio is None else (1, self.aspect_ratio)
         scale = min(short_side / min(shape), self.max_long_side / max(shape))
-        return max(1, int(shape[0] * scale + 0.5)), max(1, int(shape[1] * scale + 0.5))
+        nudges = [1e-6 if self.round_down and side > min(shape) else 0.5 for side in shape]
+        return max(1, int(shape[0] * scale + nudges[0])), max(1, int(shape[1] * scale + nudges[1]))
 
     def canvas(self, sizes: list[Size]) -> Size:
         """The smallest bucket that holds all of `sizes`."""

@@ -7,6 +7,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from edet.structures import INTERVAL_LEVEL, Detections
 
+Box, Colour = tuple[float, float, float, float], tuple[int, int, int]
+
 KNOWN_COLOUR, UNKNOWN_COLOUR = (0, 114, 200), (235, 110, 0)  # told apart with any colour blindness
 MEAN_COLOUR, INTERVAL_COLOUR = (0, 170, 60), (40, 130, 255)
 _INTERVAL_LEVELS, _INTERVAL_SHADE = (0.5, INTERVAL_LEVEL), 55  # the shades add up where the bands overlap
@@ -23,11 +25,11 @@ def draw_detections(image: Image.Image, found: Detections, min_score: float | No
     picture = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
     canvas = ImageDraw.Draw(picture)
     line = max(2, max(picture.size) // 300)
-    font = ImageFont.load_default(max(14, max(picture.size) // 60))
     known_colour = KNOWN_COLOUR
     if found.box_spread is not None:
         known_colour, line = MEAN_COLOUR, max(2, line // 2)  # a thick line would hide a narrow interval
         _draw_intervals(picture, found, scale)
+    captions = []
     for detection in reversed(found.as_dicts()):  # the best end up on top
         x1, y1, x2, y2 = (scale * edge for edge in detection["box"])
         colour = UNKNOWN_COLOUR if detection["unknown"] else known_colour
@@ -35,12 +37,26 @@ def draw_detections(image: Image.Image, found: Detections, min_score: float | No
             _dashed_rectangle(canvas, (x1, y1, x2, y2), colour, line)
         else:
             canvas.rectangle((x1, y1, x2, y2), outline=colour, width=line)
-        caption = f"{detection['name']} {detection['score']:.2f}  u={detection['uncertainty']:.2g}"
-        _, _, width, height = canvas.textbbox((2, 1), caption, font=font)
-        left, top = max(0, min(x1, picture.width - width - 2)), max(0, y1 - height - 2)
-        canvas.rectangle((left, top, left + width + 2, top + height + 2), fill=colour)
-        canvas.text((left + 2, top + 1), caption, fill="white", font=font)
+        text = f"{detection['name']} {detection['score']:.2f}  u={detection['uncertainty']:.2g}"
+        captions.append((text, colour, (x1, y1, x2, y2)))
+    _draw_captions(picture, captions[::-1])
     return picture
+
+
+def _draw_captions(picture: Image.Image, captions: list[tuple[str, Colour, Box]]) -> None:
+    """Above the box or else below it. One that would cover an earlier caption in both places is left out."""
+    canvas, taken = ImageDraw.Draw(picture), list[Box]()
+    font = ImageFont.load_default(max(14, min(picture.size) // 45))
+    for text, colour, (x1, y1, _, y2) in captions:
+        width, height = (side + 2 for side in canvas.textbbox((2, 1), text, font=font)[2:])
+        left = max(0, min(x1, picture.width - width))
+        for top in (max(0, y1 - height), min(y2, picture.height - height)):
+            right, bottom = left + width, top + height
+            if not any(left < c and a < right and top < d and b < bottom for a, b, c, d in taken):
+                taken.append((left, top, right, bottom))
+                canvas.rectangle(taken[-1], fill=colour)
+                canvas.text((left + 2, top + 1), text, fill="white", font=font)
+                break
 
 
 def _draw_intervals(picture: Image.Image, found: Detections, scale: float) -> None:
@@ -48,6 +64,7 @@ def _draw_intervals(picture: Image.Image, found: Detections, scale: float) -> No
     for level in _INTERVAL_LEVELS:
         shade = Image.new("L", picture.size)
         canvas = ImageDraw.Draw(shade)
+        outline = 255 if level == INTERVAL_LEVEL else None
         # No corner need lie further out than this, and a wild one would overflow PIL's integers.
         low, high = ((scale * bound).clamp(-2, max(picture.size) + 2).tolist() for bound in found.box_interval(level))
         for (left, top, x2, y2), (x1, y1, right, bottom) in zip(low, high, strict=True):
@@ -58,18 +75,13 @@ def _draw_intervals(picture: Image.Image, found: Detections, scale: float) -> No
                 (left, y2, right, bottom),
             ):
                 canvas.rectangle(band, fill=_INTERVAL_SHADE)
-            canvas.rectangle((left, top, right, bottom), outline=255)
+            canvas.rectangle((left, top, right, bottom), outline=outline)
             if x1 < x2 and y1 < y2:
-                canvas.rectangle((x1, y1, x2, y2), outline=255)
+                canvas.rectangle((x1, y1, x2, y2), outline=outline)
         picture.paste(INTERVAL_COLOUR, mask=shade)
 
 
-def _dashed_rectangle(
-    canvas: ImageDraw.ImageDraw,
-    box: tuple[float, float, float, float],
-    colour: tuple[int, int, int],
-    line: int,
-) -> None:
+def _dashed_rectangle(canvas: ImageDraw.ImageDraw, box: Box, colour: Colour, line: int) -> None:
     x1, y1, x2, y2 = map(round, box)
     dash = 4 * line
     for x in range(x1, x2, 2 * dash):

@@ -78,7 +78,8 @@ def input_settings(kind: str, preprocessor: Json) -> Json:
         shape = {"aspect_ratio": size["width"] / size["height"], "test_short_side": min(size["height"], size["width"])}
         return {**shape, "max_long_side": _NO_LIMIT, "bucket": bucket}
     sides = [size[key] for key in ("shortest_edge", "longest_edge", "max_height", "max_width") if size.get(key)]
-    return {"test_short_side": min(sides), "max_long_side": max(sides) if len(sides) > 1 else 1333, "bucket": bucket}
+    longest = max(sides) if len(sides) > 1 else 1333
+    return {"test_short_side": min(sides), "max_long_side": longest, "round_down": True, "bucket": bucket}
 
 
 def pixel_statistics(kind: str, preprocessor: Json) -> Tensor:
