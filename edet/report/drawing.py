@@ -7,7 +7,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from edet.structures import INTERVAL_LEVEL, Detections
 
-Box, Colour = tuple[float, float, float, float], tuple[int, int, int]
+Box = tuple[float, float, float, float]
+Colour = tuple[int, int, int]
 
 KNOWN_COLOUR, UNKNOWN_COLOUR = (0, 114, 200), (235, 110, 0)  # told apart with any colour blindness
 MEAN_COLOUR, INTERVAL_COLOUR = (0, 170, 60), (40, 130, 255)

@@ -14,12 +14,14 @@ class EncoderLayer(nn.Module):
         super().__init__()
         self.attention, self.attention_norm = attention, nn.LayerNorm(width)
         self.expand, self.contract, self.output_norm = linear(width, hidden), linear(hidden, width), nn.LayerNorm(width)
-        self.activation = nn.GELU() if gelu else nn.ReLU()
+        self.activation = nn.GELU() if gelu else nn.ReLU(inplace=True)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor, *attention_inputs: Any) -> Tensor:
         tokens = self.attention_norm(tokens + self.dropout(self.attention(*attention_inputs)))
-        return self.output_norm(tokens + self.dropout(self.contract(self.activation(self.expand(tokens)))))
+        # In two dimensions, or the ReLU would work in place on a view, and autograd would copy all of it.
+        hidden = self.activation(self.expand(tokens.flatten(0, 1)))
+        return self.output_norm(tokens + self.dropout(self.contract(hidden).view_as(tokens)))
 
 
 class DecoderLayer(EncoderLayer):
