@@ -9,7 +9,7 @@ else
 LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node=$(GPUS) -m edet
 endif
 
-.PHONY: help install demo train test lint
+.PHONY: help install demo train test lint bench check-gpu
 
 help:
 	@echo 'make install   set up .venv with edet and its development tools'
@@ -17,6 +17,8 @@ help:
 	@echo 'make train EXP=eod_voc [GPUS=8] [OUT=RUN] [ARGS="key=value ..."]'
 	@echo 'make test      run the tests'
 	@echo 'make lint      run ruff and mypy'
+	@echo 'make bench     time edet beside torchvision and transformers; takes ARGS'
+	@echo 'make check-gpu the CUDA tests, the benchmark and a short training, with no network'
 
 install: $(INSTALLED)
 
@@ -41,3 +43,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/python scripts/benchmark.py $(ARGS)
+
+check-gpu: $(INSTALLED)
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU here.")'
+	$(BIN)/pytest -k cuda
+	$(BIN)/python scripts/benchmark.py --device cuda --repeats 20
+	$(BIN)/edet train demo runtime.device=cuda --out "$$(mktemp -d)/demo"

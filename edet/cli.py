@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import gc
 import json
 import logging
 import os
@@ -127,7 +128,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     return 0
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and faulting it in again costs a tenth of a CPU step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
@@ -158,7 +159,7 @@ def _train(args: argparse.Namespace) -> None:
     from edet.engine.training import train_and_test
     from edet.report.tables import summary_table
 
-    _keep_freed_memory()
+    keep_freed_memory()
     _, all_scores = train_and_test(args.experiment, args.overrides, args.out)
     if all_scores and _is_first_rank():
         print(summary_table(all_scores))
@@ -177,10 +178,14 @@ def _scores(args: argparse.Namespace) -> "list[Scores]":
     if args.detections is not None:
         from edet.engine.scoring import score_files
 
-        return score_files(args.detections, args.data, args.thresholds_from)
+        gc.disable()  # millions of small objects and no cycles: looking for those is a sixth of the time
+        try:
+            return score_files(args.detections, args.data, args.thresholds_from)
+        finally:
+            gc.enable()
     from edet.engine.evaluation import score_run
 
-    _keep_freed_memory()
+    keep_freed_memory()
     return score_run(args.run, args.data, args.device, args.best, args.overrides, args.thresholds_from)
 
 
@@ -219,7 +224,7 @@ def _predict(args: argparse.Namespace) -> None:
     from edet.engine.predict_files import predict_files
     from edet.engine.predictor import load
 
-    _keep_freed_memory()
+    keep_freed_memory()
     predict_files(load(args.run, args.device, args.best), args.images, args.out, args.min_score)
 
 
