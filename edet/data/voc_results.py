@@ -96,21 +96,24 @@ def _class_files(folder: Path, classes: tuple[str, ...]) -> dict[int, Path]:
 
 def _read_file(path: Path) -> tuple[list[str], np.ndarray]:
     """Image ids, and [N, 5] scores and corners."""
-    ids, rows = [], []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        if not line.strip():
-            continue
-        try:
-            image_id, score, x1, y1, x2, y2 = line.strip().rsplit(maxsplit=5)
-            rows.append((number, float(score), float(x1), float(y1), float(x2), float(y2)))
-        except ValueError as error:
-            raise EdetError(
-                f"{path}, line {number}: expected `image score x1 y1 x2 y2`, not '{line[:100]}'."
-            ) from error
-        ids.append(image_id)
-    table = np.array(rows).reshape(-1, 6)
+    lines = [line.strip() for line in read_text(path).splitlines()]
+    filled = list(filter(None, lines))
+    if (parsed := _parse(filled)) is not None:
+        return parsed
+    number, line = next((number, line) for number, line in enumerate(lines, 1) if line and _parse([line]) is None)
+    raise EdetError(
+        f"{path}, line {number}: expected `image score x1 y1 x2 y2` with finite numbers, not '{line[:100]}'."
+    )
+
+
+def _parse(lines: list[str]) -> tuple[list[str], np.ndarray] | None:
+    """None if any line is wrong. An id may hold spaces, so the numbers are counted from the right."""
+    if not lines:
+        return [], np.zeros((0, 5))
+    try:
+        table = np.loadtxt(lines, usecols=range(-5, 0), comments=None, ndmin=2)
+        ids = [line.rsplit(maxsplit=5)[-6] for line in lines]
+    except (IndexError, ValueError):
+        return None
     # In inclusive pixels, a box under one pixel wide ends up to 1 before it starts; rounding adds a little.
-    bad = ~np.isfinite(table).all(1) | (table[:, 4:] < table[:, 2:4] - 1.5).any(1)
-    if bad.any():
-        raise EdetError(f"{path}, line {int(table[bad][0, 0])}: the numbers must be finite, and the box x1 y1 x2 y2.")
-    return ids, table[:, 1:]
+    return (ids, table) if np.isfinite(table).all() and (table[:, 3:] >= table[:, 1:3] - 1.5).all() else None

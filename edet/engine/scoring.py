@@ -84,7 +84,7 @@ def save_results(folder: Path, found: Predictions) -> None:
         kitti_results.write_results(folder / "detections", found.labelled_as(kitti.TYPES), split)
         return
     # COCO's format has no place for unknown objects, so its splits get both.
-    voc_results.write_results(folder / "detections", found.results, split.with_classes(found.classes))
+    voc_results.write_results(folder / "detections", found.results, replace(split, classes=found.classes))
     if split.benchmark == "coco":
         coco_results.write_results(folder / "detections.json", found.labelled_as(split.classes), split)
 
@@ -100,7 +100,7 @@ def _read(path: Path, split: Split) -> Predictions:
     if split.benchmark == "kitti":
         return Predictions(split, kitti_results.read_results(path, split), kitti.TYPES)
     classes = voc_results.known_classes(path, split)
-    return Predictions(split, voc_results.read_results(path, split.with_classes(classes)), classes)
+    return Predictions(split, voc_results.read_results(path, replace(split, classes=classes)), classes)
 
 
 def image_numbers(counts: list[int]) -> np.ndarray:
