@@ -39,7 +39,8 @@ def by_grid_sample(values, points, weights):
 
 @pytest.mark.parametrize("images", [1, 3, 67])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
-def test_deformable_sampling_and_its_gradients_equal_grid_sample(images, dtype):
+def test_deformable_sampling_and_its_gradients_equal_grid_sample(images, dtype, monkeypatch):
+    monkeypatch.setattr("edet.ops.deformable._CHUNK_POINTS", 80)  # several chunks, the last of them short
     exact = torch.promote_types(dtype, torch.float32)
     values = torch.randn(images, 49, 2, 6).to(dtype).requires_grad_()
     points = (torch.rand(images, 9, 2, 3, 4, 2, dtype=exact) * 1.6 - 0.3).requires_grad_()  # some lie outside
