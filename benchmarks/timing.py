@@ -41,31 +41,30 @@ def main() -> None:
 
     device = choose_device(args.device)
     dtype, results = choose_dtype(args.precision, device), {}
-    rate = matrix_rate(device, dtype)
-    print(f"{device}, {torch.get_num_threads()} threads, {dtype}: {rate / 1e9:,.0f} GFLOP/s", file=sys.stderr)
+    print(f"{device}, {torch.get_num_threads()} threads, {dtype}", file=sys.stderr)
     for case in args.case or CASES:
         family, task = case.split("-")
         size = args.size or ((608, 800) if family == "rcnn" else (384, 1248))
         images = args.batch or (2 if task == "train" else 1)
         results[case] = compare(
-            Workload(family, task == "train", (size[0], size[1]), images, device, dtype), args.repeats, rate
+            Workload(family, task == "train", (size[0], size[1]), images, device, dtype), args.repeats
         )
         print(f"{case}: {results[case]['ratio']:.2f}×", file=sys.stderr)
     rows = [[case, *(f"{value:.2f}" for value in figures.values())] for case, figures in results.items()]
     print(json.dumps(results) if args.json else table(["case", *next(iter(results.values()))], rows))
 
 
-def compare(load: Workload, repeats: int, rate: float) -> dict[str, float]:
-    """Seconds, their ratio, peak memory, and each side's matrix arithmetic with its share of `rate`."""
+def compare(load: Workload, repeats: int) -> dict[str, float]:
+    """Seconds, their ratio, peak memory, and each side's matrix arithmetic with its share of the machine's rate."""
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         pools = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in _SIDES}
-        turns = [
-            {side: pool.submit(_seconds, side, load).result() for side, pool in pools.items()}
-            for _ in range(_WARM_UPS + repeats)
-        ]
+        turns, rate = [], 0.0
+        for _ in range(_WARM_UPS + repeats):
+            turns.append({side: pool.submit(_seconds, side, load).result() for side, pool in pools.items()})
+            rate = max(rate, matrix_rate(load.device, load.dtype))  # at every turn, as a shared machine's speed drifts
         seconds = {side: statistics.median(turn[side] for turn in turns[_WARM_UPS:]) for side in _SIDES}
-        figures = {**seconds, "ratio": seconds["peer"] / seconds["edet"]}
+        figures = {**seconds, "ratio": seconds["peer"] / seconds["edet"], "matrix_GFLOP/s": rate / 1e9}
         for side, pool in pools.items():
             peak, operations = pool.submit(_peak_and_operations, side, load).result()
             figures |= {f"{side}_peak_GB": peak / 1e9, f"{side}_GFLOP": operations / 1e9}
@@ -77,7 +76,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second in a large product, at best."""
     side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=device).to(dtype)
-    return 2 * side**3 / min(_timed(lambda: matrix @ matrix, device) for _ in range(10))
+    return 2 * side**3 / min(_timed(lambda: matrix @ matrix, device) for _ in range(3))
 
 
 @cache
