@@ -62,7 +62,7 @@ def require_images(split: Split) -> None:
 
 
 def _sized(record: Record) -> Record:
-    if record.kitti_rows is None or not isinstance(record.image, Path):
+    if record.width or not isinstance(record.image, Path):
         return record
     width, height = upright_size(record.image, verify=False)
     return replace(record, width=width, height=height)

@@ -9,14 +9,14 @@ import numpy as np
 from edet.data.records import Split
 from edet.errors import EdetError
 from edet.files import read_text, write_text
-from edet.metrics.boxes import Results
+from edet.metrics.boxes import Results, to_xywh
 
 log = logging.getLogger(__name__)
 
 
 def write_results(path: Path, results: Results, split: Split) -> None:
     """Result labels index the split's classes, here and below."""
-    boxes = np.hstack([results.boxes[:, :2], results.boxes[:, 2:] - results.boxes[:, :2]])
+    boxes = to_xywh(results.boxes)
     rows = zip(results.images, results.labels, boxes.tolist(), results.scores.tolist(), strict=True)
     entries = [
         {"image_id": split.image_ids[image], "category_id": split.category_ids[label], "bbox": box, "score": score}

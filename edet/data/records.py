@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from PIL import Image
 
-from edet.labels import UNKNOWN, find_class
+from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,22 @@ class Split:
     category_ids: tuple[Any, ...] = ()  # what a COCO file calls each of its classes, and each of its images
     image_ids: tuple[Any, ...] = ()
 
+    @property
+    def known_classes(self) -> tuple[str, ...]:
+        """All but one that is itself named unknown."""
+        return tuple(name for name in self.classes if name.casefold() != UNKNOWN_NAME)
+
     def absent_images(self) -> list[Path]:
         images = [record.image for record in self.records]
         return [image for image in images if isinstance(image, Path) and not image.is_file()]
 
     def with_classes(self, classes: tuple[str, ...]) -> Self:
         """Relabels by name. Objects of any class outside `classes` become unknown."""
-        table = np.array([*(find_class(name, classes) for name in self.classes), UNKNOWN])
+        table = relabelling(self.classes, classes)
         records = [replace(record, labels=table[record.labels]) for record in self.records]
         return replace(self, classes=classes, records=records, category_ids=())
+
+
+def relabelling(old: tuple[str, ...], new: tuple[str, ...]) -> np.ndarray:
+    """Index it with labels among `old` for those among `new`, by name. Its last entry keeps −1 unknown."""
+    return np.array([*(find_class(name, new) for name in old), UNKNOWN])

@@ -37,7 +37,7 @@ def write_results(folder: Path, results: Results, split: Split) -> None:
 def known_classes(folder: Path, split: Split) -> tuple[str, ...]:
     """The classes that the results' model knew: those that edet saved with them, or else the split's."""
     if not (folder / _CLASS_LIST).is_file():
-        return tuple(name for name in split.classes if name.casefold() != UNKNOWN_NAME)
+        return split.known_classes
     try:
         return tuple(map(str, json.loads(read_text(folder / _CLASS_LIST))))
     except (TypeError, ValueError) as error:

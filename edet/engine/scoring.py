@@ -8,9 +8,9 @@ import numpy as np
 
 from edet.data import coco_results, kitti_results, voc_results
 from edet.data.catalog import Catalog
-from edet.data.records import Split
+from edet.data.records import Split, relabelling
 from edet.errors import EdetError
-from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
+from edet.labels import UNKNOWN, find_class
 from edet.metrics import kitti
 from edet.metrics.boxes import Metrics, Objects, Results, area
 from edet.metrics.calibration import calibration_metrics, lrp_thresholds
@@ -29,8 +29,7 @@ class Predictions:
 
     def labelled_as(self, classes: tuple[str, ...]) -> Results:
         """Without the detections of any other class, or of none."""
-        table = np.array([*(find_class(name, classes) for name in self.classes), UNKNOWN])
-        labels = table[self.results.labels]
+        labels = relabelling(self.classes, classes)[self.results.labels]
         return replace(self.results, labels=labels)[labels != UNKNOWN]
 
 
@@ -45,7 +44,7 @@ def score(found: Predictions, score_floor: float | None = None, held_out: Predic
     """`held_out` chooses each class's score threshold for LaECE, LaACE and LRP."""
     split, notes = found.split, list[str]()
     # A benchmark's own figures cover its own classes, whichever of them the detector knows.
-    classes = tuple(name for name in split.classes if name.casefold() != UNKNOWN_NAME)
+    classes = split.known_classes
     results, objects = found.labelled_as(classes), _objects(split, classes, unknown=False)
     if split.benchmark == "kitti":
         metrics = _kitti_metrics(found, notes) | quick_coco_metrics(results, objects, classes)
@@ -93,10 +92,9 @@ def _read(path: Path, split: Split) -> Predictions:
     if not path.exists():
         raise EdetError(f"There is no result file or folder {path}.")
     if path.is_file():
-        classes = tuple(name for name in split.classes if name.casefold() != UNKNOWN_NAME)
         results = coco_results.read_results(path, split)
-        table = np.array([find_class(name, classes) for name in split.classes], dtype=np.int64)
-        return Predictions(split, replace(results, labels=table[results.labels]), classes)
+        labels = relabelling(split.classes, split.known_classes)[results.labels]
+        return Predictions(split, replace(results, labels=labels), split.known_classes)
     if split.benchmark == "kitti":
         return Predictions(split, kitti_results.read_results(path, split), kitti.TYPES)
     classes = voc_results.known_classes(path, split)
@@ -110,11 +108,10 @@ def image_numbers(counts: list[int]) -> np.ndarray:
 def _objects(split: Split, classes: tuple[str, ...], unknown: bool) -> Objects:
     """Labelled by `classes`. Objects of other classes are unknown, or without `unknown` left out."""
     records = split.records
-    table = np.array([*(find_class(name, classes) for name in split.classes), UNKNOWN])
     boxes, crowd = np.concatenate([r.boxes for r in records]), np.concatenate([r.crowd for r in records])
     columns = {
         "images": image_numbers([len(record.labels) for record in records]),
-        "labels": table[np.concatenate([record.labels for record in records])],
+        "labels": relabelling(split.classes, classes)[np.concatenate([record.labels for record in records])],
         "boxes": boxes,
         "ignored": np.concatenate([record.difficult for record in records]) | crowd,
         "crowd": crowd,

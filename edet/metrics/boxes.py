@@ -65,6 +65,16 @@ def area(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
+def to_xywh(boxes: np.ndarray) -> np.ndarray:
+    """As COCO writes them."""
+    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
+
+
+def envelope(precision: np.ndarray) -> np.ndarray:
+    """Each value of a curve [N] raised to the greatest from there onward."""
+    return np.maximum.accumulate(precision[::-1])[::-1]
+
+
 def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Row by row. On exclusive boxes this equals the VOC devkit's IoU, with its +1, on inclusive ones."""
     overlap = _intersection(a, b)

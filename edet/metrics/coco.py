@@ -8,7 +8,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval, Params
 
-from edet.metrics.boxes import Metrics, Objects, Results, area
+from edet.metrics.boxes import Metrics, Objects, Results, area, envelope, to_xywh
 from edet.metrics.matching import Matcher
 
 _PROTOCOL = Params("bbox")
@@ -40,8 +40,8 @@ def quick_coco_metrics(results: Results, objects: Objects, classes: tuple[str, .
         matched, _, counted = matcher.match(threshold)
         for label, total in zip(*np.unique(objects.labels[~objects.ignored], return_counts=True), strict=True):
             hits = (matched[counted & (results.labels == label) & (matcher.ranks < _MOST_DETECTIONS)] >= 0).cumsum()
-            envelope = np.maximum.accumulate((hits / np.arange(1, len(hits) + 1))[::-1])[::-1]
-            precision[row, :, label] = np.append(envelope, 0)[np.searchsorted(hits / total, _PROTOCOL.recThrs)]
+            curve = envelope(hits / np.arange(1, len(hits) + 1))
+            precision[row, :, label] = np.append(curve, 0)[np.searchsorted(hits / total, _PROTOCOL.recThrs)]
     return _summary(precision, classes)
 
 
@@ -56,7 +56,7 @@ def _annotations(part: Objects | Results, **more: np.ndarray) -> list[dict[str, 
         "id": np.arange(len(part.labels)) + 1,  # pycocotools reads 0 as "no match"
         "image_id": part.images,
         "category_id": part.labels,
-        "bbox": np.hstack([part.boxes[:, :2], part.boxes[:, 2:] - part.boxes[:, :2]]),
+        "bbox": to_xywh(part.boxes),
         **more,
     }
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edet.metrics.boxes import Metrics, Results, iou, mean_of_defined, pairs_within, share_inside
+from edet.metrics.boxes import Metrics, Results, envelope, iou, mean_of_defined, pairs_within, share_inside
 
 CLASSES = ("Car", "Pedestrian", "Cyclist")
 TYPES = (*CLASSES, "Van", "Person_sitting", "Truck", "Tram", "Misc", "DontCare")
@@ -106,7 +106,7 @@ def _precisions(
     false = free[normal & ~excused].sum(0)
     precision = np.zeros(RECALL_STEPS + 1)
     precision[: len(thresholds)] = hits / (hits + false).clip(min=1)
-    return np.maximum.accumulate(precision[::-1])[::-1]
+    return envelope(precision)
 
 
 def _thresholds(hit_scores: np.ndarray, objects: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from edet.labels import UNKNOWN
-from edet.metrics.boxes import Metrics, Objects, Results, best_overlaps, mean_of_defined
+from edet.metrics.boxes import Metrics, Objects, Results, best_overlaps, envelope, mean_of_defined
 
 MATCH_IOU = 0.5
 WI_RECALL = 0.8
@@ -65,7 +65,7 @@ def open_set_metrics(
 
 def average_precision(recall: np.ndarray, precision: np.ndarray, eleven_point: bool) -> float:
     """The area under the precision envelope, for curves [N] ordered by falling score."""
-    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    curve = envelope(precision)
     if eleven_point:
-        return float(np.append(envelope, 0)[np.searchsorted(recall, np.arange(0, 1.1, 0.1))].mean())
-    return float(np.diff(recall, prepend=0) @ envelope)
+        return float(np.append(curve, 0)[np.searchsorted(recall, np.arange(0, 1.1, 0.1))].mean())
+    return float(np.diff(recall, prepend=0) @ curve)

@@ -26,9 +26,9 @@ class ClassHead(nn.Module, ABC):
     Heads exchange trained classes as evidence: rows [K, D + 1] of weights and bias for a class, and against it.
     """
 
-    def __init__(self, width: int, num_classes: int, layers: int) -> None:
+    def __init__(self, config: "ClassHeadConfig", width: int, num_classes: int, layers: int) -> None:
         super().__init__()
-        self.num_classes = num_classes
+        self.config, self.num_classes = config, num_classes
         rows = self.from_evidence(*_untrained(num_classes, width))
         self.layers = nn.ModuleList(Float32Linear(width, len(rows)) for _ in range(layers))
         with torch.no_grad():

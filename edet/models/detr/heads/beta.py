@@ -33,12 +33,12 @@ class Config(ClassHeadConfig):
 
 
 class BetaClassHead(ClassHead):
+    config: Config
     kappa: Tensor
     gamma: Tensor
 
     def __init__(self, config: Config, width: int, classes: tuple[str, ...], layers: int) -> None:
-        super().__init__(width, len(classes), layers)
-        self.config = config
+        super().__init__(config, width, len(classes), layers)
         kappa = [config.class_kappa.get(name, config.kappa) for name in classes]
         gamma = [config.class_gamma.get(name, config.gamma) for name in classes]
         self.register_buffer("kappa", torch.tensor(kappa), persistent=False)

@@ -19,9 +19,7 @@ class Config(ClassHeadConfig):
 
 
 class FocalHead(ClassHead):
-    def __init__(self, config: Config, width: int, num_classes: int, layers: int) -> None:
-        super().__init__(width, num_classes, layers)
-        self.config = config
+    config: Config
 
     def loss(self, logits: Tensor, assignment: Assignment, progress: float) -> dict[str, Tensor]:
         losses = sigmoid_focal_loss(logits, assignment.present.to(logits), self.config.kappa, self.config.gamma)

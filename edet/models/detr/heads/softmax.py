@@ -16,9 +16,7 @@ class Config(ClassHeadConfig):
 
 
 class SoftmaxHead(ClassHead):
-    def __init__(self, config: Config, width: int, num_classes: int, layers: int) -> None:
-        super().__init__(width, num_classes, layers)
-        self.config = config
+    config: Config
 
     def loss(self, logits: Tensor, assignment: Assignment, progress: float) -> dict[str, Tensor]:
         rare = self.config.no_object_weight

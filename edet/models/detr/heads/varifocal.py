@@ -18,9 +18,7 @@ class Config(ClassHeadConfig):
 
 
 class VarifocalHead(ClassHead):
-    def __init__(self, config: Config, width: int, num_classes: int, layers: int) -> None:
-        super().__init__(width, num_classes, layers)
-        self.config = config
+    config: Config
 
     def loss(self, logits: Tensor, assignment: Assignment, progress: float) -> dict[str, Tensor]:
         target = assignment.present * assignment.iou
