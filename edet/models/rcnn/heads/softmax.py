@@ -15,29 +15,39 @@ class Config(HeadConfig):
 
 
 class SoftmaxHead(Head):
-    def __init__(self, config: Config, in_features: int, num_classes: int) -> None:
+    """Its logits are the C known classes, background, and then any `extra` ones that a subclass asks for."""
+
+    def __init__(self, config: HeadConfig, in_features: int, num_classes: int, extra: int = 0) -> None:
         super().__init__()
+        self.config, self.num_classes = config, num_classes
+        outputs = num_classes + 1 + extra
         self.classifier = (
-            Float32Linear(in_features, num_classes + 1)
+            Float32Linear(in_features, outputs)
             if config.cosine_scale is None
-            else CosineLinear(in_features, num_classes + 1, config.cosine_scale)
+            else CosineLinear(in_features, outputs, config.cosine_scale)
         )
 
     def loss(self, features: Tensor, rois: SampledRois, progress: float) -> dict[str, Tensor]:
-        losses = F.cross_entropy(self.classifier(features).mT, rois.labels, reduction="none")
-        return {"cross_entropy": rois.mean(losses)}
+        return cross_entropy(self.classifier(features), rois)
 
     def score(self, features: Tensor) -> RoiScores:
-        logits = self.classifier(features)
+        return self.score_logits(self.classifier(features))
+
+    def score_logits(self, logits: Tensor) -> RoiScores:
+        """logits: [B, R, K + extra]"""
         probabilities = logits.softmax(-1)
         zero = torch.zeros_like(logits[..., 0])
         return RoiScores(
-            known=probabilities[..., :-1],
+            known=probabilities[..., : self.num_classes],
             unknown=zero,
             rejected=zero.bool(),
             discovered=zero.bool(),
             # K / (K + Σ exp z) is monotone in the energy score: the control for EOD's u.
-            uncertainty=Dirichlet(logits).uncertainty,
+            uncertainty=Dirichlet(logits[..., : self.num_classes + 1]).uncertainty,
             aleatoric=torch.special.entr(probabilities).sum(-1),
             epistemic=zero,  # a softmax is a point estimate
         )
+
+
+def cross_entropy(logits: Tensor, rois: SampledRois) -> dict[str, Tensor]:
+    return {"cross_entropy": rois.mean(F.cross_entropy(logits.mT, rois.labels, reduction="none"))}
