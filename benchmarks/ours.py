@@ -2,25 +2,14 @@
 
 import torch
 
-from benchmarks.workload import LEARNING_RATE, Work, Workload
-from edet.config import load_config
+from benchmarks.workload import Work, Workload
 from edet.data.transforms import Sample, collate, object_slots
 from edet.engine.devices import autocast
 from edet.engine.learner import Learner
 
-_EXPERIMENTS = {
-    "rcnn": "eod_voc",
-    "detr": "edetr_kitti",
-    "deformable": "edetr_deformable_kitti",
-    "rt": "edetr_rt_kitti",
-}
-
 
 def prepare(load: Workload) -> Work:
-    overrides = [f"train.batch_size={load.images}", f"train.learning_rate={LEARNING_RATE}"]
-    config = load_config(
-        _EXPERIMENTS[load.family], overrides + ["model.backbone.frozen_stride=32"] * load.frozen_backbone
-    )
+    config = load.config
     model = config.model.build(tuple(map(str, range(load.num_classes))))
     samples = [Sample(*image, seed=number) for number, image in enumerate(zip(*load.data(), strict=True))]
     batch = collate(samples, load.size, object_slots(len(samples[0].boxes)))

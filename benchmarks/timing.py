@@ -10,23 +10,23 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
-from importlib import import_module
+from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.workload import CASES, Work, Workload
+from benchmarks import ours, peers
+from benchmarks.workload import CASES, DEFAULT_CASES, FAMILIES, Work, Workload
 from edet.cli import keep_freed_memory
 from edet.engine.devices import choose_device, choose_dtype
 from edet.report.tables import table
 
-_SIDES = {"edet": "benchmarks.ours", "peer": "benchmarks.peers"}
 _WARM_UPS = 2
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time edet and its fastest peer in turn.")
-    parser.add_argument("--case", action="append", choices=CASES, help="may be repeated (default: all)")
+    parser.add_argument("--case", action="append", choices=CASES, help="may be repeated (default: all but small-*)")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--precision", default="auto", choices=("auto", "fp32", "bf16", "fp16"))
     parser.add_argument(
@@ -42,10 +42,10 @@ def main() -> None:
     device = choose_device(args.device)
     dtype, results = choose_dtype(args.precision, device), {}
     print(f"{device}, {torch.get_num_threads()} threads, {dtype}", file=sys.stderr)
-    for case in args.case or CASES:
+    for case in args.case or DEFAULT_CASES:
         family, task = case.split("-")
-        size = args.size or ((608, 800) if family == "rcnn" else (384, 1248))
-        images = args.batch or (2 if task == "train" else 1)
+        _, size, step_images = FAMILIES[family]
+        size, images = args.size or size, args.batch or (step_images if task == "train" else 1)
         results[case] = compare(
             Workload(family, task == "train", (size[0], size[1]), images, device, dtype), args.repeats
         )
@@ -55,20 +55,24 @@ def main() -> None:
 
 
 def compare(load: Workload, repeats: int) -> dict[str, float]:
-    """Seconds, their ratio, peak memory, and each side's matrix arithmetic with its share of the machine's rate."""
+    """Seconds, their ratio, peak memory, and each side's matrix arithmetic with its share of the machine's rate.
+    Of several peers, the fastest counts."""
     with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        pools = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in _SIDES}
+        spawn, rivals = multiprocessing.get_context("spawn"), peers.peers_of(load)
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in ("edet", *rivals)}
         turns, rate = [], 0.0
         for _ in range(_WARM_UPS + repeats):
-            turns.append({side: pool.submit(_seconds, side, load).result() for side, pool in pools.items()})
+            turns.append({name: pool.submit(_seconds, name, load).result() for name, pool in pools.items()})
             rate = max(rate, matrix_rate(load.device, load.dtype))  # at every turn, as a shared machine's speed drifts
-        seconds = {side: statistics.median(turn[side] for turn in turns[_WARM_UPS:]) for side in _SIDES}
-        figures = {**seconds, "ratio": seconds["peer"] / seconds["edet"], "matrix_GFLOP/s": rate / 1e9}
-        for side, pool in pools.items():
-            peak, operations = pool.submit(_peak_and_operations, side, load).result()
+        seconds = {name: statistics.median(turn[name] for turn in turns[_WARM_UPS:]) for name in pools}
+        print(", ".join(f"{name} {value:.3f} s" for name, value in seconds.items()), file=sys.stderr)
+        sides = {"edet": "edet", "peer": min(rivals, key=seconds.__getitem__)}
+        figures = {side: seconds[name] for side, name in sides.items()}
+        figures |= {"ratio": figures["peer"] / figures["edet"], "matrix_GFLOP/s": rate / 1e9}
+        for side, name in sides.items():
+            peak, operations = pools[name].submit(_peak_and_operations, name, load).result()
             figures |= {f"{side}_peak_GB": peak / 1e9, f"{side}_GFLOP": operations / 1e9}
-            figures[f"{side}_matrix_share"] = operations / seconds[side] / rate
+            figures[f"{side}_matrix_share"] = operations / seconds[name] / rate
     return figures
 
 
@@ -87,7 +91,7 @@ def _work(side: str, load: Workload) -> Work:
     torch.manual_seed(0)
     if load.device.type == "cuda":
         torch.cuda.set_device(load.device)
-    return import_module(_SIDES[side]).prepare(load)
+    return ours.prepare(load) if side == "edet" else peers.prepare(side, load)
 
 
 def _seconds(side: str, load: Workload) -> float:
@@ -105,6 +109,13 @@ def _timed(work: Work, device: torch.device) -> float:
 def _peak_and_operations(side: str, load: Workload) -> tuple[int, int]:
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if load.device.type == "cuda" else resident
-    with FlopCounterMode(display=False) as counter:
+    fused = {torch.ops.mkldnn._convolution_pointwise: _fused_operations} if torch.backends.mkldnn.is_available() else {}
+    with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False, custom_mapping=fused) as counter:
         _work(side, load)()
     return peak, counter.get_total_flops()
+
+
+def _fused_operations(*arguments: Any, out_shape: torch.Size) -> int:
+    """PyTorch's counter does not know this convolution. Tensors arrive as shapes, with the kernel's last in 4-D."""
+    kernel = [shape for shape in arguments if isinstance(shape, torch.Size) and len(shape) == 4][-1]
+    return 2 * out_shape.numel() * kernel.numel() // kernel[0]

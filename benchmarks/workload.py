@@ -6,8 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-FAMILIES = ("rcnn", "detr", "deformable", "rt")
+from edet.config import Config, load_config
+
+# Each family's experiment, image size, and images in a training step.
+FAMILIES = {
+    "rcnn": ("eod_voc", (608, 800), 2),
+    "detr": ("edetr_kitti", (384, 1248), 2),
+    "deformable": ("edetr_deformable_kitti", (384, 1248), 2),
+    "rt": ("edetr_rt_kitti", (384, 1248), 2),
+    "small": ("eod_voc_small", (256, 320), 8),
+}
 CASES = tuple(f"{family}-{task}" for family in FAMILIES for task in ("train", "predict"))
+DEFAULT_CASES = tuple(case for case in CASES if not case.startswith("small"))
 LEARNING_RATE = 1e-7  # the weights are random, and must stay as they are for every repeat to do the same work
 
 Work = Callable[[], object]
@@ -25,8 +35,18 @@ class Workload:
     dtype: torch.dtype
 
     @property
+    def config(self) -> Config:
+        overrides = [f"train.batch_size={self.images}", f"train.learning_rate={LEARNING_RATE}"]
+        frozen = ["model.backbone.frozen_stride=32"] * self.frozen_backbone
+        return load_config(FAMILIES[self.family][0], overrides + frozen)
+
+    @property
+    def is_rcnn(self) -> bool:
+        return self.family in ("rcnn", "small")
+
+    @property
     def num_classes(self) -> int:
-        return 20 if self.family == "rcnn" else 3
+        return 20 if self.is_rcnn else 3
 
     @property
     def frozen_backbone(self) -> bool:

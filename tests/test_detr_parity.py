@@ -28,7 +28,7 @@ def pair(request, tmp_path_factory):
     return (
         request.param,
         save_peer(request.param, folder),
-        edet.load(folder, "cpu", overrides=["model.dropout=0"]).model,
+        edet.load(folder, "cpu", overrides=["model.dropout=0"]).model.requires_grad_(),
     )
 
 

@@ -28,6 +28,10 @@ def config_of(kind="detr", **changes):
     return DETECTORS[values["detector"]].model_validate(values)
 
 
+def by_head(points, weights):
+    return points.flatten(3, 4).permute(4, 0, 2, 1, 3), weights.flatten(3).transpose(1, 2)
+
+
 def by_grid_sample(values, points, weights):
     total = 0
     for level, (rows, shape) in enumerate(zip(values.split([h * w for h, w in SHAPES], 1), SHAPES, strict=True)):
@@ -45,7 +49,8 @@ def test_deformable_sampling_and_its_gradients_equal_grid_sample(images, dtype, 
     values = torch.randn(images, 49, 2, 6).to(dtype).requires_grad_()
     points = (torch.rand(images, 9, 2, 3, 4, 2, dtype=exact) * 1.6 - 0.3).requires_grad_()  # some lie outside
     weights = torch.rand(images, 9, 2, 3, 4, dtype=exact, requires_grad=True)
-    ours, theirs = deformable_sample(values, SHAPES, points, weights), by_grid_sample(values.to(exact), points, weights)
+    ours = deformable_sample(values, SHAPES, *by_head(points, weights))
+    theirs = by_grid_sample(values.to(exact), points, weights)
     close = {"atol": 1e-4, "rtol": 1e-4} if dtype == exact else {"atol": 0.05, "rtol": 0.02}
     torch.testing.assert_close(ours, theirs.to(dtype), **close)
     upstream, inputs = torch.randn_like(ours), (values, points, weights)
@@ -55,7 +60,7 @@ def test_deformable_sampling_and_its_gradients_equal_grid_sample(images, dtype, 
 
 def test_points_that_are_not_numbers_give_nan_and_no_bad_index():
     points = torch.tensor([torch.nan, torch.inf]).expand(1, 1, 1, 3, 1, 2)
-    assert deformable_sample(torch.ones(1, 49, 1, 2), SHAPES, points, torch.ones(1, 1, 1, 3, 1)).isnan().all()
+    assert deformable_sample(torch.ones(1, 49, 1, 2), SHAPES, *by_head(points, torch.ones(1, 1, 1, 3, 1))).isnan().all()
 
 
 def test_overlaps_equal_torchvisions():

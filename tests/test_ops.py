@@ -76,7 +76,8 @@ def test_winograd_matches_direct_convolution(seed, images, height, width, with_b
     inputs = [torch.randn(images, 5, height, width), torch.randn(7, 5, 3, 3), *[torch.randn(7)] * with_bias]
     inputs = [tensor.requires_grad_() for tensor in inputs]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "_CHUNK_VALUES", 400)
+        patch.setattr(winograd, "_BAND_VALUES", 400)
+        patch.setattr(winograd, "_LEAST_TILES", 1)
         ours = winograd.conv3x3(*inputs[:2], inputs[2] if with_bias else None)
         theirs = F.conv2d(*(tensor.double() for tensor in inputs), padding=1).float()
         upstream = torch.randn_like(theirs)

@@ -240,3 +240,11 @@ def test_the_papers_learning_rate_schedule():
 def test_cuda_trains_and_agrees_with_the_cpu(experiment, run, tmp_path):
     folder = edet.train(experiment, ["runtime.device=cuda", "runtime.precision=auto"], tmp_path / "run")
     assert logged(folder, "loss/rpn_objectness")[1] == pytest.approx(logged(run, "loss/rpn_objectness")[1], rel=0.02)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_cuda_ranks_over_nccl_equal_the_cpu(experiment, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    done = torchrun(2, "-m", "edet", "train", experiment, "--out", tmp_path / "two", "runtime.device=cuda")
+    assert done.returncode == 0, done.stderr
+    assert_same_training(run, tmp_path / "two", 5e-3)

@@ -110,4 +110,5 @@ def predictor_of(
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise EdetError(f"The weights in {opened.name} do not fit its configuration: {error}") from error
-    return Predictor(model.to(where, memory_format=torch.channels_last).eval(), config, where)  # type: ignore[call-overload]
+    model.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Predictor(model.eval().requires_grad_(False), config, where)

@@ -1,20 +1,17 @@
 """Any timm feature extractor, as maps at the strides that a detector asks for."""
 
 import math
-from functools import partial
-from itertools import pairwise
-from typing import Any
 
 import timm
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt
 from timm.layers import freeze_batch_norm_2d
-from timm.models.resnet import BasicBlock, Bottleneck
+from timm.models.resnet import BasicBlock
 from torch import Tensor, nn
 
 from edet.errors import EdetError
-from edet.models.layers import FoldedConv2d, fold
+from edet.models.resnet import fold_norms
 from edet.settings import Settings
 from edet.structures import Batch
 
@@ -56,7 +53,8 @@ class Backbone(nn.Module):
         if first_shortcut:
             _project_first_shortcut(self.trunk)
         if config.frozen_norms:
-            _freeze_norms(self.trunk)
+            fold_norms(self.trunk)
+            freeze_batch_norm_2d(self.trunk)
         self._freeze_layers(config)
 
     def forward(self, batch: Batch) -> list[Tensor]:
@@ -120,28 +118,6 @@ def _parameters_behind(outputs: list[Tensor]) -> set[Tensor]:
             seen.add(node)
             pending.extend(source for source, _ in node.next_functions)
     return {node.variable for node in seen if hasattr(node, "variable")}
-
-
-def _freeze_norms(trunk: nn.Module) -> None:
-    # Only in ResNets do we know that a norm declared after a convolution is the one reader of its output.
-    if any(isinstance(module, BasicBlock | Bottleneck) for module in trunk.modules()):
-        for parent in list(trunk.modules()):
-            for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
-                if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is nn.BatchNorm2d:
-                    setattr(parent, conv_name, FoldedConv2d(conv, norm))
-                    setattr(parent, norm_name, nn.Identity())
-                    parent.register_load_state_dict_pre_hook(partial(_fold_on_load, conv_name, norm_name, norm.eps))
-    freeze_batch_norm_2d(trunk)
-
-
-def _fold_on_load(
-    conv: str, norm: str, eps: float, _: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any
-) -> None:
-    """Lets a folded convolution load weights in which its norm is still apart, as published ones are."""
-    own = f"{prefix}{norm}."
-    statistics = {key.removeprefix(own): state.pop(key) for key in list(state) if key.startswith(own)}
-    if statistics.keys() >= {"weight", "bias", "running_mean", "running_var"}:
-        state[f"{prefix}{conv}.scale"], state[f"{prefix}{conv}.shift"] = fold(statistics, eps)
 
 
 def _project_first_shortcut(trunk: nn.Module) -> None:

@@ -1,22 +1,50 @@
 """Layers that backbones and detectors share."""
 
+from itertools import chain
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
-from edet.ops import winograd
+from edet.ops.convolution import Activation, Geometry, Kernel, compute_dtype
 
 Layer = TypeVar("Layer", nn.Conv2d, nn.Linear)
 
+# Outside the modules, which must stay fit to copy and pickle.
+_prepared: WeakKeyDictionary[nn.Module, tuple[object, Kernel]] = WeakKeyDictionary()
 
-class Conv2d(nn.Conv2d):
-    """`nn.Conv2d` that takes the Winograd route where that is faster."""
 
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        geometry = (self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
-        if geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and winograd.pays_off(input, weight):
-            return winograd.conv3x3(input, weight, bias)
-        return super()._conv_forward(input, weight, bias)
+class Convolving(nn.Module):
+    """A module that amounts to one convolution. If it is frozen and runs in reduced precision, it builds its kernel
+    once: folding and casting would take a good part of the convolution's own time."""
+
+    def kernel(self) -> Kernel:
+        raise NotImplementedError
+
+    def convolve(self, x: Tensor, activation: Activation = "none", residual: Tensor | None = None) -> Tensor:
+        if compute_dtype(x) == torch.float32 or torch.compiler.is_compiling():
+            return self.kernel()(x, activation, residual)
+        state = list(chain(self.parameters(), self.buffers()))
+        # A fused optimiser changes a weight and not its version, so only frozen ones are kept.
+        if any(tensor is not None and tensor.requires_grad for tensor in (x, residual, *state)):
+            _prepared.pop(self, None)
+            return self.kernel()(x, activation, residual)
+        key = compute_dtype(x), [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in state]
+        if self not in _prepared or _prepared[self][0] != key:
+            _prepared[self] = key, self.kernel().prepared(x)
+        return _prepared[self][1](x, activation, residual)
+
+
+class Conv2d(Convolving, nn.Conv2d):
+    """`nn.Conv2d` with zero padding, by the routes of `Kernel`."""
+
+    def kernel(self) -> Kernel:
+        assert isinstance(self.padding, tuple)
+        return Kernel(self.weight, self.bias, Geometry(self.padding, self.stride, self.dilation, self.groups))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.convolve(input)
 
 
 def fold(norm: dict[str, Tensor], eps: float) -> tuple[Tensor, Tensor]:
@@ -25,26 +53,9 @@ def fold(norm: dict[str, Tensor], eps: float) -> tuple[Tensor, Tensor]:
     return scale, norm["bias"] - norm["running_mean"] * scale
 
 
-class FoldedConv2d(Conv2d):
-    """A bias-free convolution and the frozen batch norm after it, in one pass over the activations.
-
-    The norm's scale multiplies the kernel on each call. Merging it in once would change what SGD and
-    weight decay see.
-    """
-
-    scale: Tensor
-    shift: Tensor
-
-    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
-        geometry = {key: getattr(conv, key) for key in ("kernel_size", "stride", "padding", "dilation", "groups")}
-        super().__init__(conv.in_channels, conv.out_channels, bias=False, device="meta", **geometry)
-        self.weight = conv.weight
-        scale, shift = fold(norm.state_dict(), norm.eps)
-        self.register_buffer("scale", scale)
-        self.register_buffer("shift", shift)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self.weight * self.scale[:, None, None, None], self.shift)
+def scaled(kernel: Kernel, scale: Tensor, shift: Tensor) -> Kernel:
+    """A bias-free kernel, followed by a scale and shift [K]."""
+    return Kernel(kernel.weight * scale[:, None, None, None], shift, kernel.geometry)
 
 
 def fan_in_initialized(layer: Layer) -> Layer:

@@ -4,89 +4,135 @@ A bilinear sample is a weighted sum of four rows, which is what `embedding_bag` 
 of zeros, and points outside it are moved onto that, so no index needs a mask.
 
 B images, P positions over all levels, H heads of C channels, Q queries, L levels, K points a level.
-A bag is one head of one query.
+N counts pairs of image and head. Each has a table of R rows, one a cell. A bag is one query of one pair.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edet.ops.compiling import Compilable
+
 Shapes = tuple[tuple[int, int], ...]
 
 _BORDER = 2  # cells, so that a point on its rim reads zeros on both sides and has no slope
 _CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))  # down and right
-_CHUNK_POINTS = 2**17  # on a CPU, so that the index arithmetic stays in cache
+_CHUNK_POINTS = 2**17  # on a CPU, so that a chunk's tables and indices stay in cache
+_COMPILED_POINTS = 2**18  # from this many in a call, compiling the backward pass pays back on a CPU
 
 
 def deformable_sample(values: Tensor, shapes: Shapes, points: Tensor, weights: Tensor) -> Tensor:
     """Weighted sums of bilinear samples, which read zeros outside a level.
 
     values [B, P, H, C], level by level and row by row; shapes, each level's height and width;
-    points [B, Q, H, L, K, 2], x and y as fractions of the level; weights [B, Q, H, L, K]. Returns [B, Q, H × C].
+    points [2, B, H, Q, L × K], x and y as fractions of the level; weights [B, H, Q, L × K]. Returns [B, Q, H × C].
     """
-    dtype = torch.promote_types(values.dtype, torch.float32)
-    return _Sample.apply(values, shapes, points.to(dtype), weights.to(dtype)).to(values.dtype)
+    dtype, pairs = torch.promote_types(values.dtype, torch.float32), weights.shape[:2]
+    with torch.autocast(values.device.type, enabled=False):
+        sums = _Sample.apply(values, shapes, points.to(dtype).flatten(1, 2), weights.to(dtype).flatten(0, 1))
+    return sums.unflatten(0, pairs).transpose(1, 2).flatten(2)
+
+
+class _Layout(NamedTuple):
+    """For each of a bag's L × K points, its level's place in the table."""
+
+    sizes: Tensor  # [2, 1, 1, L × K] width and height
+    line: Tensor  # [L × K] rows from a cell to the one below
+    start: Tensor  # [L × K]
+
+
+def _layout(shapes: Shapes, points: Tensor) -> _Layout:
+    height, width = torch.tensor(shapes).T
+    cells = (width + 2 * _BORDER) * (height + 2 * _BORDER)
+    by_level = torch.stack([width, height, width + 2 * _BORDER, cells.cumsum(0) - cells]).int()
+    by_point = by_level.repeat_interleave(points.shape[-1] // len(shapes), 1).to(points.device, non_blocking=True)
+    return _Layout(by_point[:2, None, None].to(points.dtype), by_point[2], by_point[3])
 
 
 def _levels(rows: Tensor, shapes: Shapes, border: int = 0) -> list[Tensor]:
-    """Views [B, height, width, H, C] of rows [B, P, H, C]."""
+    """Views [..., height, width, C] of rows [..., P, C]."""
     sizes = [(height + 2 * border, width + 2 * border) for height, width in shapes]
-    return [part.unflatten(1, size) for part, size in zip(rows.split([h * w for h, w in sizes], 1), sizes, strict=True)]
+    parts = rows.split([height * width for height, width in sizes], -2)
+    return [part.unflatten(-2, size) for part, size in zip(parts, sizes, strict=True)]
 
 
 def _inside(level: Tensor, up: int = 0, left: int = 0) -> Tensor:
-    return level[:, _BORDER - up : -_BORDER - up, _BORDER - left : -_BORDER - left]
+    return level[..., _BORDER - up : -_BORDER - up, _BORDER - left : -_BORDER - left, :]
 
 
-def _bordered(values: Tensor, shapes: Shapes, dtype: torch.dtype) -> Tensor:
+def _tables(values: Tensor, shapes: Shapes, dtype: torch.dtype) -> Tensor:
+    """[N, R, C]"""
+    images, _, heads, channels = values.shape
     cells = sum((height + 2 * _BORDER) * (width + 2 * _BORDER) for height, width in shapes)
-    table = values.new_zeros(len(values), cells, *values.shape[2:], dtype=dtype)
-    for roomy, level in zip(_levels(table, shapes, _BORDER), _levels(values, shapes), strict=True):
+    tables = values.new_zeros(images, heads, cells, channels, dtype=dtype)
+    for roomy, level in zip(_levels(tables, shapes, _BORDER), _levels(values.transpose(1, 2), shapes), strict=True):
         _inside(roomy).copy_(level)
-    return table
+    return tables.flatten(0, 1)
 
 
-def _chunks(points: Tensor, shapes: Shapes) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor, Tensor]]:
-    """Some images and queries; their points' four rows of the bordered table, [bags, 4, L × K]; how far each point
-    lies from the first of those, [2, bags, L × K]; and the levels' widths and heights, [2, 1, L × K]."""
-    images, queries, heads, _, per_level, _ = points.shape
-    height, width = torch.tensor(shapes).repeat_interleave(per_level, 0).T
-    line = width + 2 * _BORDER
-    cells = (line * (height + 2 * _BORDER))[::per_level]
-    starts = (cells.cumsum(0) - cells).repeat_interleave(per_level) + cells.sum() * torch.arange(images).view(
-        -1, 1, 1, 1
-    )
-    sizes, line_rows, first_rows, corners = (
-        tensor.int().to(points.device, non_blocking=True)
-        for tensor in (
-            torch.stack([width, height])[:, None],
-            line * heads,
-            starts * heads + torch.arange(heads)[:, None],
-            torch.stack([(down * line + right) * heads for down, right in _CORNERS]),
-        )
-    )
-    sizes, bag = sizes.to(points.dtype), len(line)
-    some_images, some_queries = (1, _CHUNK_POINTS // (heads * bag) + 1) if points.is_cpu else (images, queries)
-    for image in range(0, images, some_images):
-        for query in range(0, queries, some_queries):
-            part = slice(image, image + some_images), slice(query, query + some_queries)
-            at = points[part].movedim(-1, 0).clone(memory_format=torch.contiguous_format).view(2, -1, bag)
-            at.mul_(sizes).add_(_BORDER - 0.5).clamp_(min=0).clamp_(max=sizes + _BORDER)
-            x, y = at.nan_to_num(0).int()  # a diverged model's NaN goes into the sum, not into an index
-            rows = y.mul_(line_rows).add_(x, alpha=heads).view(len(first_rows[part[0]]), -1, heads, bag)
-            yield part, rows.add_(first_rows[part[0]]).view(-1, 1, bag) + corners, at.frac_(), sizes
+def _chunks(weights: Tensor) -> list[slice]:
+    pairs = max(1, _CHUNK_POINTS // weights[0].numel()) if weights.is_cpu else len(weights)
+    return [slice(first, first + pairs) for first in range(0, len(weights), pairs)]
 
 
-def _corner_weights(fractions: Tensor, weights: Tensor, out: Tensor) -> None:
-    """Fills out [4, bags, L × K]."""
+def _locate(points: Tensor, layout: _Layout, table_rows: int) -> tuple[Tensor, Tensor]:
+    """The rows [N, Q, 4, L × K] around each point, in the tables laid end to end, and how far the point lies
+    from the first of them [2, N, Q, L × K]."""
+    at = (points * layout.sizes).add_(_BORDER - 0.5).clamp_(min=0).clamp_(max=layout.sizes + _BORDER)
+    x, y = at.nan_to_num(0).int()  # a diverged model's NaN goes into the sum, not into an index
+    tables = table_rows * torch.arange(len(x), dtype=x.dtype, device=x.device).view(-1, 1, 1, 1)
+    corners = torch.stack([layout.start + down * layout.line + right for down, right in _CORNERS])
+    return y.mul_(layout.line).add_(x)[:, :, None] + (tables + corners), at.frac_()
+
+
+def _corner_weights(fractions: Tensor, weights: Tensor, out: Tensor) -> Tensor:
+    """Fills out [4, *weights.shape]."""
     x, y = fractions
     lower = weights * y
     upper = weights - lower
     torch.sub(upper, torch.mul(upper, x, out=out[1]), out=out[0])
     torch.sub(lower, torch.mul(lower, x, out=out[3]), out=out[2])
+    return out
+
+
+def _dots(table: Tensor, rows: Tensor, upstream: Tensor) -> Tensor:
+    """Each of the rows [bags, 4 × L × K] of the table, times its bag's upstream gradient [bags, C]."""
+    if torch.compiler.is_compiling():
+        return (table[rows] * upstream[:, None]).sum(-1)
+    # The same without copying the rows: the one part of embedding_bag's own backward pass that is quick.
+    firsts = torch.arange(0, rows.numel(), rows.shape[1], dtype=rows.dtype, device=rows.device)
+    bags = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)[:, None].expand_as(rows).flatten()
+    dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(upstream, table, rows.flatten(), firsts, bags, 0)
+    return dots.view(rows.shape)
+
+
+@Compilable
+def _point_gradients(
+    table: Tensor, rows: Tensor, upstream: Tensor, fractions: Tensor, weights: Tensor, sizes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Those of the points [2, bags, L × K] and of their weights [bags, L × K]."""
+    a, b, c, d = _dots(table, rows, upstream).view(len(rows), 4, -1).unbind(1)
+    x, y = fractions
+    upper, lower = a.lerp(b, x), c.lerp(d, x)
+    return torch.stack([(b - a).lerp_(d - c, y), lower - upper]).mul_(weights).mul_(sizes), upper.lerp(lower, y)
+
+
+def _add_value_gradients(
+    out: Tensor, shapes: Shapes, table_rows: int, top_left: Tensor, upstream: Tensor, corner_weights: Tensor
+) -> None:
+    """These are weighted sums of rows too, once the points are sorted by the cell that they read. out: [N, P, C]"""
+    cells, order = top_left.flatten().sort(stable=True)
+    offsets = torch.searchsorted(cells, torch.arange(len(out) * table_rows, dtype=cells.dtype, device=cells.device))
+    bags = order // top_left.shape[-1]
+    for corner, weights in zip(_CORNERS, corner_weights.flatten(1), strict=True):
+        by_cell = F.embedding_bag(
+            bags, upstream, offsets, mode="sum", per_sample_weights=weights.index_select(0, order)
+        )
+        by_level = _levels(by_cell.unflatten(0, (len(out), -1)), shapes, _BORDER)
+        for level, roomy in zip(_levels(out, shapes), by_level, strict=True):
+            level += _inside(roomy, *corner)
 
 
 class _Sample(torch.autograd.Function):
@@ -95,12 +141,14 @@ class _Sample(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, shapes: Shapes, points: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(values, points, weights)
-        ctx.shapes, table = shapes, _bordered(values, shapes, points.dtype).flatten(0, 2)
-        sums = table.new_empty(*weights.shape[:2], values.shape[2:].numel())
-        for part, rows, fractions, _ in _chunks(points, shapes):
-            row_weights = table.new_empty(rows.shape)
-            _corner_weights(fractions, weights[part].reshape(len(rows), -1), row_weights.transpose(0, 1))
-            bags = F.embedding_bag(rows.flatten(1), table, per_sample_weights=row_weights.flatten(1), mode="sum")
+        ctx.shapes, tables, layout = shapes, _tables(values, shapes, points.dtype), _layout(shapes, points)
+        sums = values.new_empty(*weights.shape[:2], values.shape[3])
+        for part in _chunks(weights):
+            rows, fractions = _locate(points[:, part], layout, tables.shape[1])
+            row_weights = tables.new_empty(rows.shape)
+            _corner_weights(fractions, weights[part], row_weights.movedim(2, 0))
+            rows, row_weights = (each.flatten(2).flatten(0, 1) for each in (rows, row_weights))
+            bags = F.embedding_bag(rows, tables[part].flatten(0, 1), per_sample_weights=row_weights, mode="sum")
             sums[part] = bags.view_as(sums[part])
         return sums
 
@@ -108,43 +156,20 @@ class _Sample(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_sums: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
         (values, points, weights), shapes = ctx.saved_tensors, ctx.shapes
-        table, grad_sums = _bordered(values, shapes, points.dtype), grad_sums.contiguous()
+        tables, layout = _tables(values, shapes, points.dtype), _layout(shapes, points)
         grad_points, grad_weights = points.new_empty(points.shape), weights.new_empty(weights.shape)
-        top_left, row_weights = (
-            weights.new_empty(weights.shape, dtype=torch.int32),
-            weights.new_empty(4, *weights.shape),
-        )
-        for part, rows, fractions, sizes in _chunks(points, shapes):
-            own, (x, y), shape = weights[part].reshape(len(rows), -1), fractions, weights[part].shape
-            top_left[part] = rows[:, 0].reshape(shape)
-            _corner_weights(fractions, own, row_weights[:, *part].view(4, *own.shape))
-            a, b, c, d = _dots(table.flatten(0, 2), rows, grad_sums[part].view(len(rows), -1)).unbind(1)
-            upper, lower = a.lerp(b, x), c.lerp(d, x)
-            grad_weights[part] = upper.lerp(lower, y).view(shape)
-            slopes = torch.stack([(b - a).lerp_(d - c, y), lower - upper]).mul_(own).mul_(sizes)
-            grad_points[part] = slopes.view(2, *shape).movedim(0, -1)
-
-        # The values' gradient is a weighted sum of rows too, once the points are sorted by the cell that they read.
-        cells, order = top_left.flatten().sort(stable=True)
-        every_row = torch.arange(table.shape[:3].numel(), dtype=torch.int32, device=cells.device)
-        offsets = torch.searchsorted(cells, every_row)
-        bags, upstream = order // weights.shape[3:].numel(), grad_sums.view(-1, table.shape[3])
-        grad_values = table.new_zeros(values.shape)
-        for corner, corner_weights in zip(_CORNERS, row_weights.flatten(1), strict=True):
-            by_cell = F.embedding_bag(
-                bags, upstream, offsets, mode="sum", per_sample_weights=corner_weights.gather(0, order)
+        grad_values = tables.new_zeros(len(tables), values.shape[1], values.shape[3])
+        large = weights.is_cpu and weights.numel() >= _COMPILED_POINTS
+        point_gradients = _point_gradients.compiled if large else _point_gradients
+        for part in _chunks(weights):
+            rows, fractions = _locate(points[:, part], layout, tables.shape[1])
+            own, upstream = weights[part], grad_sums[part].to(tables).flatten(0, 1).contiguous()
+            of_points, of_weights = point_gradients(
+                *(tables[part].flatten(0, 1), rows.view(len(upstream), -1), upstream),
+                *(fractions.flatten(1, 2), own.flatten(0, 1), layout.sizes[:, 0]),
             )
-            for level, roomy in zip(
-                _levels(grad_values, shapes), _levels(by_cell.view_as(table), shapes, _BORDER), strict=True
-            ):
-                level += _inside(roomy, *corner)
-        return grad_values.to(values.dtype), None, grad_points, grad_weights
-
-
-def _dots(table: Tensor, rows: Tensor, upstream: Tensor) -> Tensor:
-    """Each of the rows [bags, 4, L × K] of the table, times its bag's upstream gradient [bags, C]."""
-    firsts = torch.arange(0, rows.numel(), rows[0].numel(), dtype=rows.dtype, device=rows.device)
-    bags = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)[:, None, None].expand_as(rows).flatten()
-    # The one part of embedding_bag's own backward pass that is quick, and it copies no rows.
-    dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(upstream, table, rows.flatten(), firsts, bags, 0)
-    return dots.view(rows.shape)
+            grad_points[:, part], grad_weights[part] = of_points.view_as(fractions), of_weights.view_as(own)
+            corner_weights = _corner_weights(fractions, own, own.new_empty(4, *own.shape))
+            _add_value_gradients(grad_values[part], shapes, tables.shape[1], rows[:, :, 0], upstream, corner_weights)
+        by_position = grad_values.unflatten(0, (len(values), -1)).transpose(1, 2)
+        return torch.empty_like(values).copy_(by_position), None, grad_points, grad_weights

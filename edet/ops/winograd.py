@@ -4,13 +4,17 @@ A 4 × 4 tile of outputs is Aᵀ[(G w) ⊙ (Bᵀ x)], which takes 36 multiplicat
 place of 144. PyTorch has no such kernel on a CPU. Tensors here are [B, H, W, C]; T counts tiles.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_VALUES = 2**20  # images are processed in groups of about this size, so that tiles stay in cache
+_BAND_VALUES = 2**20  # pixels are processed in bands of about this many values, so that tiles stay in cache
+_LEAST_TILES = 384  # in a band, or its products would be too thin to run at full speed
+
+Band = tuple[slice, slice]  # images and rows
 
 
 def _transforms() -> tuple[Tensor, Tensor, Tensor]:
@@ -28,11 +32,12 @@ def _transforms() -> tuple[Tensor, Tensor, Tensor]:
 _A, _G, _BT = _transforms()
 
 
-def pays_off(x: Tensor, weight: Tensor) -> bool:
+def pays_off(x: Tensor, weight: Tensor, backward_too: bool) -> bool:
     """Whether input [B, C, H, W] has the channels and pixels to repay transforming tiles and weights."""
     exact = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    channels = min(weight.shape[:2])
-    return exact and channels >= 64 and x.numel() // x.shape[1] >= 8 * channels
+    channels, pixels = min(weight.shape[:2]), x.numel() // x.shape[1]
+    least_channels, least_pixels = (64, channels) if backward_too else (128, 1.5 * channels)
+    return exact and channels >= least_channels and pixels >= max(400, least_pixels)
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -40,21 +45,29 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _Convolution.apply(x, weight, bias)
 
 
-def _chunks(x: Tensor) -> list[slice]:
-    images = max(1, _CHUNK_VALUES // x[0].numel())
-    return [slice(first, first + images) for first in range(0, len(x), images)]
+def _bands(pixels: Tensor) -> Iterator[Band]:
+    """Groups of whole images, or where one image is too large, runs of its rows of tiles."""
+    images, height, width, channels = pixels.shape
+    rows, columns = -(-height // 4), -(-width // 4)
+    most_rows = -(-max(_LEAST_TILES, _BAND_VALUES // (16 * channels)) // columns)
+    together, run = max(1, round(most_rows / rows)), -(-rows // max(1, round(rows / most_rows)))
+    for image in range(0, images, together):
+        for row in range(0, rows, run):
+            yield slice(image, image + together), slice(4 * row, min(4 * (row + run), height))
 
 
-def _tiles(x: Tensor, border: int) -> Tensor:
-    """The 4 × 4 tiles of x with `border` pixels around each: [side, side, T × C]."""
-    side = 4 + 2 * border
-    padded = F.pad(x, (0, 0, border, border + -x.shape[2] % 4, border, border + -x.shape[1] % 4))
+def _tiles(pixels: Tensor, band: Band, border: int) -> Tensor:
+    """The band's 4 × 4 tiles with `border` pixels around each: [side, side, T × C]."""
+    (images, rows), side = band, 4 + 2 * border
+    top, bottom = rows.start - border, rows.stop + -rows.stop % 4 + border
+    above, below = max(0, -top), max(0, bottom - pixels.shape[1])
+    padded = F.pad(pixels[images, top + above : bottom], (0, 0, border, border + -pixels.shape[2] % 4, above, below))
     return padded.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3).reshape(side, side, -1)
 
 
-def _spectrum(x: Tensor) -> Tensor:
+def _spectrum(pixels: Tensor, band: Band) -> Tensor:
     """Bᵀ x B of every overlapping tile: [36, T, C]."""
-    return (_BT @ (_BT @ _tiles(x, border=1)).view(6, -1)).view(36, -1, x.shape[3])
+    return (_BT @ (_BT @ _tiles(pixels, band, border=1)).view(6, -1)).view(36, -1, pixels.shape[3])
 
 
 def _write_tiles(product: Tensor, out: Tensor) -> None:
@@ -81,10 +94,10 @@ class _Convolution(torch.autograd.Function):
         shape = (len(x), len(weight), *x.shape[2:])
         y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
         pixels, out, filters = x.permute(0, 2, 3, 1), y.permute(0, 2, 3, 1), _filters(weight, flipped=False)
-        for chunk in _chunks(pixels):
-            _write_tiles(_spectrum(pixels[chunk]) @ filters.mT, out[chunk])
+        for band in _bands(pixels):
+            _write_tiles(_spectrum(pixels, band) @ filters.mT, out[band])
             if bias is not None:
-                out[chunk] += bias
+                out[band].add_(bias)
         return y
 
     @staticmethod
@@ -96,10 +109,10 @@ class _Convolution(torch.autograd.Function):
         pixels, upstream = x.permute(0, 2, 3, 1), grad_y.permute(0, 2, 3, 1)
         filters = _filters(weight, flipped=True)
         grad_x, grad_filters = pixels.new_empty(pixels.shape), torch.zeros_like(filters)
-        for chunk in _chunks(upstream):
-            spectrum = _spectrum(upstream[chunk])
-            _write_tiles(spectrum @ filters, grad_x[chunk])
-            inputs = (_A @ _tiles(pixels[chunk], border=0).view(16, -1)).view(36, -1, x.shape[1])
+        for band in _bands(upstream):
+            spectrum = _spectrum(upstream, band)
+            _write_tiles(spectrum @ filters, grad_x[band])
+            inputs = (_A @ _tiles(pixels, band, border=0).view(16, -1)).view(36, -1, x.shape[1])
             grad_filters.baddbmm_(spectrum.mT, inputs)
         grad_weight = (_G.flip(1).T @ grad_filters.view(36, -1)).view(3, 3, *weight.shape[:2]).permute(2, 3, 0, 1)
         grad_bias = upstream.sum((0, 1, 2)) if ctx.needs_input_grad[2] else None

@@ -54,11 +54,16 @@ class DeformableAttention(nn.Module):
         values = self.value(memory)
         if grid.inside is not None:
             values = values * grid.inside[..., None]
-        shape = (*queries.shape[:2], self.heads, self.levels, self.points)
-        weights = self.weights(queries).view(*shape[:3], -1).softmax(-1, dtype=references.dtype).view(shape)
-        on_levels = grid.on_levels(references)[:, :, None, :, None]
+        by_head, exact = (*queries.shape[:2], self.heads, -1), references.dtype
+        # Coordinates first and points last: all that follows then runs over long rows, and not over pairs.
+        offsets = self.offsets(queries).view(*by_head, 2).permute(4, 0, 2, 1, 3)
+        offsets = offsets.to(exact, memory_format=torch.contiguous_format, copy=True)
+        weights = self.weights(queries).view(by_head).transpose(1, 2).softmax(-1, dtype=exact)
+        on_levels = grid.on_levels(references)[:, :, None].repeat_interleave(self.points, -1)
         # Offsets count cells from a point, and half sides over the number of points from a box's centre.
-        is_box = references.shape[-1] == 4
-        unit = on_levels[..., 2:] / (2 * self.points) if is_box else 1 / grid.level_sizes[:, None]
-        points = on_levels[..., :2] + self.offsets(queries).view(*shape, 2) * unit
+        if references.shape[-1] == 4:
+            unit = on_levels[2:] / (2 * self.points)
+        else:
+            unit = (1 / grid.level_sizes.T).repeat_interleave(self.points, -1).view(2, 1, 1, 1, -1)
+        points = torch.addcmul(on_levels[:2], offsets, unit)
         return self.output(deformable_sample(values.unflatten(-1, (self.heads, -1)), grid.shapes, points, weights))

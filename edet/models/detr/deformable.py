@@ -17,6 +17,7 @@ from edet.models.detr.grid import Grid, flatten, sine_encoding
 from edet.models.detr.outputs import Outputs, Targets
 from edet.models.detr.refinement import DeformableDecoder, best_positions
 from edet.models.detr.transformer import EncoderLayer
+from edet.models.layers import Conv2d
 from edet.ops.boxes import take
 from edet.structures import Batch
 
@@ -57,9 +58,9 @@ class _Encoder(nn.Module):
     def __init__(self, config: DeformableDetrConfig, channels: list[int]) -> None:
         super().__init__()
         width = config.width
-        convolutions = [nn.Conv2d(count, width, 1) for count in channels]
+        convolutions = [Conv2d(count, width, 1) for count in channels]
         if config.levels > len(channels):
-            convolutions.append(nn.Conv2d(channels[-1], width, 3, stride=2, padding=1))
+            convolutions.append(Conv2d(channels[-1], width, 3, stride=2, padding=1))
         self.projections = nn.ModuleList(
             nn.Sequential(conv, nn.GroupNorm(_NORM_GROUPS, width)) for conv in convolutions
         )
@@ -75,6 +76,7 @@ class _Encoder(nn.Module):
     def forward(self, maps: list[Tensor], grid: Grid) -> Tensor:
         tokens = flatten([project(level) for project, level in zip(self.projections, [*maps, maps[-1]], strict=False)])
         positions = grid.encoding(tokens.shape[-1], 0.5) + self.level_encodings.index_select(0, grid.levels)
+        positions = positions.to(tokens.dtype)
         for layer in self.layers:
             tokens = layer(tokens, tokens + positions, grid.centres, tokens, grid)
         return tokens

@@ -15,6 +15,7 @@ from edet.models.detr.grid import Grid, flatten
 from edet.models.detr.matcher import MatcherConfig
 from edet.models.detr.outputs import Outputs, Targets
 from edet.models.detr.transformer import DecoderLayer, EncoderLayer
+from edet.models.layers import Conv2d
 from edet.structures import Batch
 
 _CELL_OFFSET = 1.0  # DETR encodes a cell by its far corner
@@ -43,7 +44,7 @@ class _Encoder(nn.Module):
     def __init__(self, config: DetrConfig, channels: int) -> None:
         super().__init__()
         width = config.width
-        self.projection = nn.Conv2d(channels, width, 1)
+        self.projection = Conv2d(channels, width, 1)
         self.layers = nn.ModuleList(
             EncoderLayer(Attention(width, config.attention_heads), width, config.encoder_hidden, config.dropout)
             for _ in range(config.encoder_layers)

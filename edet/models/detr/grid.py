@@ -72,9 +72,9 @@ class Grid:
         return (self.cells + 0.5) / self._own_extents
 
     def on_levels(self, references: Tensor) -> Tensor:
-        """Points or boxes [B or 1, Q, 2 or 4] as fractions of each padded level: [B, Q, levels, 2 or 4]."""
-        shares = (self.extents / self.level_sizes).repeat(1, 1, references.shape[-1] // 2)
-        return references[:, :, None] * shares[:, None]
+        """Points or boxes [B or 1, Q, 2 or 4] as fractions of each padded level: [2 or 4, B, Q, levels]."""
+        shares = (self.extents / self.level_sizes).movedim(-1, 0).repeat(references.shape[-1] // 2, 1, 1)
+        return references.movedim(-1, 0).contiguous()[..., None] * shares[:, :, None]
 
     def encoding(self, width: int, offset: float) -> Tensor:
         """[B or 1, P, width]: the row's sines, then the column's. `offset` is the point within a cell."""

@@ -8,41 +8,44 @@ from edet.models.detr.attention import Attention
 from edet.models.detr.base import SetDetectorConfig
 from edet.models.detr.grid import flatten, frequencies
 from edet.models.detr.transformer import EncoderLayer
-from edet.models.layers import Conv2d, fold
+from edet.models.layers import Conv2d, Convolving, fold, scaled
+from edet.ops.convolution import Kernel
 
 _REP_BLOCKS = 3
 
 
-class ConvNorm(nn.Module):
+class ConvNorm(Convolving):
     """A convolution and a live batch norm, which become one convolution outside training."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, activated: bool = True) -> None:
         super().__init__()
         self.conv = Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-        self.norm = nn.BatchNorm2d(outputs)
-        self.activation = nn.SiLU(inplace=True) if activated else nn.Identity()
+        self.norm, self.activated = nn.BatchNorm2d(outputs), activated
 
-    def folded(self) -> tuple[Tensor, Tensor]:
-        scale, shift = fold(self.norm.state_dict(keep_vars=True), self.norm.eps)
-        return self.conv.weight * scale[:, None, None, None], shift
+    def kernel(self) -> Kernel:
+        return scaled(self.conv.kernel(), *fold(self.norm.state_dict(keep_vars=True), self.norm.eps))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.activation(self.norm(self.conv(x)) if self.training else self.conv._conv_forward(x, *self.folded()))
+        if not self.training:
+            return self.convolve(x, "silu" if self.activated else "none")
+        y = self.norm(self.conv(x))
+        return F.silu(y) if self.activated else y
 
 
-class _RepBlock(nn.Module):
+class _RepBlock(Convolving):
     """A 3 × 3 and a 1 × 1 branch (RepVGG), which become one kernel outside training."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.wide, self.narrow = (ConvNorm(width, width, kernel, activated=False) for kernel in (3, 1))
 
+    def kernel(self) -> Kernel:
+        wide, narrow = self.wide.kernel(), self.narrow.kernel()
+        assert wide.bias is not None and narrow.bias is not None
+        return Kernel(wide.weight + F.pad(narrow.weight, (1, 1, 1, 1)), wide.bias + narrow.bias, wide.geometry)
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.training:
-            return F.silu(self.wide(x) + self.narrow(x))
-        (wide, wide_shift), (narrow, narrow_shift) = self.wide.folded(), self.narrow.folded()
-        kernel = wide + F.pad(narrow, (1, 1, 1, 1))
-        return F.silu(self.wide.conv._conv_forward(x, kernel, wide_shift + narrow_shift), inplace=True)
+        return F.silu(self.wide(x).add_(self.narrow(x))) if self.training else self.convolve(x, "silu")
 
 
 class _Fusion(nn.Module):

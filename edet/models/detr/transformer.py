@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from edet.models.detr.attention import Attention, linear
+from edet.ops.dropout import add_with_dropout
 
 
 class EncoderLayer(nn.Module):
@@ -15,13 +16,16 @@ class EncoderLayer(nn.Module):
         self.attention, self.attention_norm = attention, nn.LayerNorm(width)
         self.expand, self.contract, self.output_norm = linear(width, hidden), linear(hidden, width), nn.LayerNorm(width)
         self.activation = nn.GELU() if gelu else nn.ReLU(inplace=True)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
 
     def forward(self, tokens: Tensor, *attention_inputs: Any) -> Tensor:
-        tokens = self.attention_norm(tokens + self.dropout(self.attention(*attention_inputs)))
+        tokens = self.attention_norm(self.added(tokens, self.attention(*attention_inputs)))
         # In two dimensions, or the ReLU would work in place on a view, and autograd would copy all of it.
         hidden = self.activation(self.expand(tokens.flatten(0, 1)))
-        return self.output_norm(tokens + self.dropout(self.contract(hidden).view_as(tokens)))
+        return self.output_norm(self.added(tokens, self.contract(hidden).view_as(tokens)))
+
+    def added(self, tokens: Tensor, change: Tensor) -> Tensor:
+        return add_with_dropout(tokens, change, self.dropout if self.training else 0)
 
 
 class DecoderLayer(EncoderLayer):
@@ -34,7 +38,5 @@ class DecoderLayer(EncoderLayer):
     def forward(self, queries: Tensor, positions: Tensor, visible: Tensor | None, *memory: Any) -> Tensor:
         """queries and positions [B, Q, D]; visible, bool [Q, Q]. `memory` is the rest of the attention's inputs."""
         placed = queries + positions
-        queries = self.self_attention_norm(
-            queries + self.dropout(self.self_attention(placed, placed, queries, visible))
-        )
+        queries = self.self_attention_norm(self.added(queries, self.self_attention(placed, placed, queries, visible)))
         return super().forward(queries, queries + positions, *memory)

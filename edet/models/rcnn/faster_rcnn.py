@@ -3,6 +3,7 @@
 import logging
 from typing import Annotated, Literal
 
+import torch
 from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny
 from torch import Tensor, nn
 
@@ -80,12 +81,14 @@ class FasterRcnn(Detector):
         pyramid = self.fpn(self.backbone(batch))
         proposals = self.rpn.propose(pyramid, batch.sizes, self.config.rpn.test_candidates)
         pooled = self._pool(pyramid, proposals.boxes)
-        deltas = self.box_deltas(self.box_tower(pooled))
-        boxes = clip(decode(deltas, proposals.boxes, _DELTA_WEIGHTS), batch.sizes)
+        del pyramid  # the largest tensors here
         scores = self.head.score(self.class_tower(pooled))
-        return select_detections(
-            boxes, proposals.filled & has_area(boxes), scores, self.config.postprocess, self.classes
-        )
+        # Most RoIs are plain background, and need no box.
+        wanted = proposals.filled & ((scores.known.amax(-1) > self.config.score_floor) | scores.discovered)
+        pooled, deltas = pooled[wanted], torch.zeros_like(proposals.boxes)
+        deltas[wanted] = self.box_deltas(self.box_tower(pooled))
+        boxes = clip(decode(deltas, proposals.boxes, _DELTA_WEIGHTS), batch.sizes)
+        return select_detections(boxes, wanted & has_area(boxes), scores, self.config.postprocess, self.classes)
 
     def finish_step(self) -> None:
         self.head.finish_step()

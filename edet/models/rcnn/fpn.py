@@ -11,7 +11,7 @@ from edet.ops.pyramid import Pyramid
 class FeaturePyramid(nn.Module):
     def __init__(self, channels: list[int], width: int) -> None:
         super().__init__()
-        self.lateral = nn.ModuleList(fan_in_initialized(nn.Conv2d(count, width, 1)) for count in channels)
+        self.lateral = nn.ModuleList(fan_in_initialized(Conv2d(count, width, 1)) for count in channels)
         self.output = nn.ModuleList(fan_in_initialized(Conv2d(width, width, 3, padding=1)) for _ in channels)
 
     def forward(self, maps: list[Tensor]) -> Pyramid:

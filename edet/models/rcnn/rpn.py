@@ -66,7 +66,7 @@ class RegionProposalNetwork(nn.Module):
 
     def dense_outputs(self, level: Tensor) -> Tensor:
         """A map [B, C, H, W] to each anchor's logit and deltas, [B, H × W × ratios, 5]."""
-        return self.predictor(self.conv(level).relu_().permute(0, 2, 3, 1)).reshape(len(level), -1, 5)
+        return self.predictor(self.conv.convolve(level, "relu").permute(0, 2, 3, 1)).reshape(len(level), -1, 5)
 
     def sparse_outputs(self, pyramid: Pyramid, anchor_ids: Tensor) -> Tensor:
         """The rows of `dense_outputs` for anchors [B, N] alone: [B, N, 5].
