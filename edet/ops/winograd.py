@@ -36,7 +36,7 @@ def pays_off(x: Tensor, weight: Tensor, backward_too: bool) -> bool:
     """Whether input [B, C, H, W] has the channels and pixels to repay transforming tiles and weights."""
     exact = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     channels, pixels = min(weight.shape[:2]), x.numel() // x.shape[1]
-    least_channels, least_pixels = (64, channels) if backward_too else (128, 1.5 * channels)
+    least_channels, least_pixels = (32, channels) if backward_too else (128, 1.5 * channels)
     return exact and channels >= least_channels and pixels >= max(400, least_pixels)
 
 
