@@ -47,7 +47,8 @@ class Waits(TorchDispatchMode):
 def test_a_training_step_waits_at_most_twice(kind, monkeypatch):
     learner, batch, waits, to_host = learner_of(kind), batch_of(*BATCH), Waits(), torch.Tensor.cpu
     learner.step([batch])
-    monkeypatch.setattr(boxes, "batched_nms", boxes._nms_in_one_call)  # the route that a GPU takes
+    monkeypatch.setattr(boxes, "batched_nms", boxes._nms_in_one_call)  # this and the next: the route that a GPU takes
+    monkeypatch.setattr(boxes, "_FIRST_TRY", 10**6)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: (waits.seen.append("cpu"), to_host(tensor))[1])
     with waits:
         learner.step([batch])

@@ -9,6 +9,7 @@ from torchvision.ops import batched_nms, nms
 DeltaWeights = tuple[float, float, float, float]
 
 _MAX_LOG_GROWTH = math.log(1000 / 16)
+_FIRST_TRY = 3  # boxes for each survivor that is wanted
 
 
 def area(boxes: Tensor) -> Tensor:
@@ -100,14 +101,26 @@ def best_after_nms(
     boxes [B, N, 4]; scores and bool candidate [B, N]; groups [N], each below N.
     Returns their indices [B, min(count, N)] by falling score, and a mask of the slots that are filled.
     """
+    # A box's fate depends on better ones alone, so a CPU first tries whether the best few leave enough survivors.
+    tried = candidate
+    if boxes.is_cpu and scores.shape[1] > _FIRST_TRY * count:
+        cutoff = scores.masked_fill(~candidate, -math.inf).topk(_FIRST_TRY * count, sorted=False).values.amin(1)
+        tried = candidate & (scores >= cutoff[:, None])
+    survives = _survivors(boxes, scores, tried, groups, iou_threshold)
+    if tried is not candidate and (short := (survives.sum(1) < count) & (tried != candidate).any(1)).any():
+        survives[short] = _survivors(boxes[short], scores[short], candidate[short], groups, iou_threshold)
+    order = scores.masked_fill(~survives, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :count]
+    return order, survives.gather(1, order)
+
+
+def _survivors(boxes: Tensor, scores: Tensor, candidate: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:
     image, slot = candidate.nonzero(as_tuple=True)
     # In float64, as shifting groups apart in float32 would round a box by its place in the batch.
     inputs = boxes[image, slot].double(), scores[image, slot].double(), image * scores.shape[1] + groups[slot]
     kept = (_nms_in_one_call if boxes.is_cuda else batched_nms)(*inputs, iou_threshold)
     survives = torch.zeros_like(candidate)
     survives[image[kept], slot[kept]] = True
-    order = scores.masked_fill(~survives, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :count]
-    return order, survives.gather(1, order)
+    return survives
 
 
 def _nms_in_one_call(boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:

@@ -30,7 +30,11 @@ class Attention(nn.Module):
             layer(tokens).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for layer, tokens in ((self.query, queries), (self.key, keys), (self.value, values))
         )
-        return self.output(F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2))
+        # A CPU's backward kernel is quicker in float32 than in bf16, up to four times for a hundred queries.
+        dtype = torch.promote_types(q.dtype, torch.float32) if q.is_cpu and q.requires_grad else q.dtype
+        with torch.autocast(q.device.type, enabled=False):
+            attended = F.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), visible)
+        return self.output(attended.transpose(1, 2).flatten(2))
 
 
 class DeformableAttention(nn.Module):

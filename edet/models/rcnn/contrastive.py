@@ -117,5 +117,6 @@ class ContrastiveLearner(nn.Module):
         if self.config.denominator == "other_classes":
             rivals = rivals & (labels[..., None] != torch.arange(len(bank.queues), device=labels.device))[..., None]
         rivals = rivals.flatten(-2)
-        repulsion = similarity.masked_fill(~rivals, -1e4).logsumexp(-1)
+        # Far below any similarity, but not so far that exp underflows, which is slow on a CPU.
+        repulsion = similarity.masked_fill(~rivals, -1 / temperature - 40).logsumexp(-1)
         return repulsion - attraction, (bank.lengths[labels] > 0) & rivals.any(-1)
