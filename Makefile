@@ -9,12 +9,13 @@ else
 LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node=$(GPUS) -m edet
 endif
 
-.PHONY: help install demo train test lint bench check-gpu
+.PHONY: help install demo train table test lint bench check-gpu
 
 help:
 	@echo 'make install   set up .venv with edet and its development tools'
 	@echo 'make demo      train, score and draw an open-set detector on generated shapes'
 	@echo 'make train EXP=eod_voc [GPUS=8] [OUT=RUN] [ARGS="key=value ..."]'
+	@echo 'make table T=eod_1 [SEEDS=3] [SMALL=1] [DRY=1] [GPUS=8] [ARGS="key=value ..."]'
 	@echo 'make test      run the tests'
 	@echo 'make lint      run ruff and mypy'
 	@echo 'make bench     time edet beside torchvision and transformers; takes ARGS'
@@ -35,6 +36,11 @@ train: $(INSTALLED)
 	$(if $(EXP),,$(error Name an experiment, as in `make train EXP=eod_voc`; `$(BIN)/edet list` shows them))
 	set -f; $(BIN)/edet data download --for "$(EXP)" $(ARGS)
 	set -f; exec $(LAUNCH) train "$(EXP)" $(ARGS) $(if $(OUT),--out "$(OUT)")
+
+table: $(INSTALLED)
+	$(if $(T),,$(error Name a table, as in `make table T=eod_1`: $(basename $(notdir $(wildcard tables/*.yaml)))))
+	@set -f; exec $(LAUNCH) table "$(T)" $(ARGS) $(if $(SEEDS),--seeds "$(SEEDS)") \
+		$(if $(filter-out 0,$(SMALL)),--small) $(if $(filter-out 0,$(DRY)),--dry)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4

@@ -62,6 +62,17 @@ def _parser() -> argparse.ArgumentParser:
     _add_model_arguments(predict)
     predict.set_defaults(command=_predict)
 
+    table = commands.add_parser("table", help="train, score and print a table beside its published figures")
+    table.add_argument("table", metavar="TABLE", help="a shipped name, such as eod_1, or a YAML file")
+    _add_overrides(table, "for every run, such as runtime.images_per_pass=2")
+    table.add_argument("--seeds", type=int, default=1, metavar="N", help="show the mean and spread of N seeds")
+    table.add_argument("--small", action="store_true", help="use the small recipes and splits")
+    table.add_argument("--dry", action="store_true", help="only list the runs, the data and what is missing")
+    table.add_argument("--finished", action="store_true", help="train nothing, and show the runs that have ended")
+    table.add_argument("--runs", type=Path, default=Path("runs"), metavar="DIR", help="default: runs")
+    table.add_argument("--json", action="store_true", help="print each seed's figures as one JSON object instead")
+    table.set_defaults(command=_table)
+
     data = commands.add_parser("data", help="download or check data sets").add_subparsers(
         required=True, metavar="ACTION"
     )
@@ -140,7 +151,7 @@ def _list(_args: argparse.Namespace) -> None:
     from edet.config import load_config, shipped_experiments
 
     for name in shipped_experiments():
-        print(f"{name:<23} {load_config(name).description}")
+        print(f"{name:<28} {load_config(name).description}")
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -226,6 +237,22 @@ def _predict(args: argparse.Namespace) -> None:
 
     keep_freed_memory()
     predict_files(load(args.run, args.device, args.best), args.images, args.out, args.min_score)
+
+
+def _table(args: argparse.Namespace) -> None:
+    from edet.engine.table import TableMaker
+
+    keep_freed_memory()
+    maker = TableMaker(args.table, args.runs, args.seeds, args.small, args.overrides)
+    comparison = None if args.dry else maker.fill(train=not args.finished)
+    if not _is_first_rank():
+        return
+    if comparison is None:
+        return print(maker.describe())
+    print(json.dumps(comparison.figures()) if args.json else f"{comparison.markdown()}\n\n{comparison.latex()}")
+    log.info("Saved as %s.md, .tex and .json", maker.saved_as)
+    if comparison.gaps:
+        raise EdetError("The table is not whole, for the reasons above.")
 
 
 def _download(args: argparse.Namespace) -> None:

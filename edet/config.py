@@ -12,7 +12,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
-    ValidationError,
     field_validator,
     model_validator,
 )
@@ -20,13 +19,12 @@ from pydantic import (
 from edet.data.catalog import parse_name
 from edet.data.transforms import InputConfig
 from edet.errors import EdetError, suggest
-from edet.files import read_text
 from edet.models.detector import DetectorConfig
 from edet.models.detr.deformable import DeformableDetrConfig
 from edet.models.detr.detr import DetrConfig
 from edet.models.detr.rt_detr import RtDetrConfig
 from edet.models.rcnn.faster_rcnn import FasterRcnnConfig
-from edet.settings import Fraction, Settings
+from edet.settings import Fraction, Settings, find_yaml, parse_yaml, read_yaml, shipped, validated
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -42,14 +40,15 @@ class DataConfig(Settings):
     train: tuple[str, ...] = Field(min_length=1)
     val: tuple[str, ...] = ()  # scored during training; the first picks the best weights
     test: tuple[str, ...] = ()  # scored once, at the end
+    fit: tuple[str, ...] = ()  # with unknown objects labelled, for a method that fits on them after training
     unknown: tuple[str, ...] = ()  # classes of the training data to hold out as unknown
 
-    @field_validator("train", "val", "test", "unknown", mode="before")
+    @field_validator("train", "val", "test", "fit", "unknown", mode="before")
     @classmethod
     def _one_is_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
-    @field_validator("train", "val", "test")
+    @field_validator("train", "val", "test", "fit")
     @classmethod
     def _names_exist(cls, specs: tuple[str, ...]) -> tuple[str, ...]:
         for spec in specs:
@@ -107,6 +106,12 @@ class Config(Settings):
             raise ValueError(f"input.bucket must be a multiple of {self.model.CANVAS_MULTIPLE} for this detector")
         return self
 
+    @model_validator(mode="after")
+    def _has_data_to_fit(self) -> Self:
+        if self.model.needs_fitting and not self.data.fit:
+            raise ValueError("this head is fitted after training: name a split with unknown objects in data.fit")
+        return self
+
     def fitted_to(self, earlier: DetectorConfig) -> "Config":
         """With the architecture of the weights to fine-tune, in every key that this configuration does not set."""
         if earlier.detector != self.model.detector:
@@ -135,48 +140,26 @@ class Config(Settings):
 
 
 def shipped_experiments() -> dict[str, Path]:
-    package = Path(__file__).parent
-    # Inside the package once installed from a wheel; beside it in a checkout.
-    folder = package / "experiments" if (package / "experiments").is_dir() else package.parent / "experiments"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return shipped("experiments")
+
+
+def find_experiment(name: str, folder: Path) -> Path:
+    return find_yaml(name, folder, shipped_experiments(), "experiment")
 
 
 def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
     """`experiment` is a shipped name or the path of a YAML file."""
-    path = _find(str(experiment), Path())
-    values = _read(path)
+    path = find_experiment(str(experiment), Path())
+    values = read_yaml(path)
     if "base" in values:
-        base_path = _find(str(values.pop("base")), path.parent)
-        base = _read(base_path)
+        base_path = find_experiment(str(values.pop("base")), path.parent)
+        base = read_yaml(base_path)
         if "base" in base:
             if base_path not in shipped_experiments().values():
                 raise EdetError(f"{path}: its base {base_path} has a base too. Only shipped bases may have one.")
             base = load_config(base_path).model_dump(mode="json", exclude_unset=True)
         values = _merge(base, values)
     return _validate(values, overrides, str(path))
-
-
-def _find(experiment: str, folder: Path) -> Path:
-    shipped = shipped_experiments()
-    if experiment in shipped:
-        return shipped[experiment]
-    if (folder / experiment).is_file():
-        return folder / experiment
-    raise EdetError(f"'{experiment}' is neither a YAML file nor a shipped experiment. {suggest(experiment, shipped)}")
-
-
-def _parse(text: str, origin: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise EdetError(f"{origin} is not valid YAML: {error}") from error
-
-
-def _read(path: Path) -> dict[str, Any]:
-    values = _parse(read_text(path), str(path))
-    if not isinstance(values, dict):
-        raise EdetError(f"{path} must hold `key: value` lines.")
-    return values
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -198,18 +181,11 @@ def _validate(values: dict[str, Any], overrides: Sequence[str], origin: str) -> 
         key, equals, text = override.partition("=")
         if not equals:
             raise EdetError(f"'{override}' is not an override. Write key=value, such as train.steps=100.")
-        change = _parse(text, f"'{override}'")
+        change = parse_yaml(text, f"'{override}'")
         for part in reversed(key.strip().split(".")):
             change = {part: change}
         changes = _merge(changes, change)
-    try:
-        return Config.model_validate(_merge(values, changes))
-    except ValidationError as error:
-        faults = [
-            f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg'].removeprefix('Value error, ')}"
-            for fault in error.errors()
-        ]
-        raise EdetError("\n  ".join([f"Bad configuration in {origin}:", *faults])) from error
+    return validated(Config, _merge(values, changes), origin)
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,6 +8,10 @@ class EdetError(Exception):
     """Bad input or a failed run, with a message that names the cause."""
 
 
+class StoppedError(EdetError):
+    """The user or a scheduler asked training to stop."""
+
+
 class MissingDataError(EdetError):
     """Files of a data set are not where they should be."""
 

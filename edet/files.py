@@ -16,6 +16,17 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
+def blamed_on(path: Path, kind: str) -> Iterator[None]:
+    """Turns what goes wrong in picking a parsed file apart into an error that names the file."""
+    try:
+        yield
+    except KeyError as error:
+        raise EdetError(f"{path} is not a valid {kind}: the key {error} is missing") from error
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise EdetError(f"{path} is not a valid {kind}: {error}") from error
+
+
+@contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a scratch path that replaces `path` once the block has ended without an error.
 

@@ -1,12 +1,15 @@
-"""The base of every configuration section. Each section is declared beside the code that reads it."""
+"""The base of every configuration section, and reading YAML into one. Each is declared beside the code that uses it."""
 
 import pkgutil
 from importlib import import_module
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+import yaml
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from edet.errors import suggest
+from edet.errors import EdetError, suggest
+from edet.files import read_text
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -42,3 +45,46 @@ def parse_method(values: Any, package: str, default: str) -> Any:
     if name not in names:
         raise ValueError(f"there is no head named '{name}'. {suggest(str(name), names)}")
     return import_module(f"{package}.{name}").Config.model_validate({**values, "name": name})
+
+
+Section = TypeVar("Section", bound=Settings)
+
+
+def validated(section: type[Section], values: dict[str, Any], origin: str) -> Section:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg'].removeprefix('Value error, ')}"
+            for fault in error.errors()
+        ]
+        raise EdetError("\n  ".join([f"Bad configuration in {origin}:", *faults])) from error
+
+
+def shipped(kind: str) -> dict[str, Path]:
+    """The experiments or the tables, by name: inside the package once installed from a wheel, else beside it."""
+    package = Path(__file__).parent
+    folder = package / kind if (package / kind).is_dir() else package.parent / kind
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_yaml(name: str, folder: Path, choices: dict[str, Path], kind: str) -> Path:
+    if name in choices:
+        return choices[name]
+    if (folder / name).is_file():
+        return folder / name
+    raise EdetError(f"'{name}' is neither a YAML file nor a shipped {kind}. {suggest(name, choices)}")
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise EdetError(f"{origin} is not valid YAML: {error}") from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    values = parse_yaml(read_text(path), str(path))
+    if not isinstance(values, dict):
+        raise EdetError(f"{path} must hold `key: value` lines.")
+    return values

@@ -11,6 +11,7 @@ import yaml
 from PIL import Image
 
 from edet.data.transforms import collate, make_sample
+from edet.models.rcnn.rois import SampledRois
 
 ROOT = Path(__file__).parents[1]
 
@@ -127,6 +128,14 @@ def batch_of(boxes_per_image, labels_per_image, side=64, slots=4):
         for seed, (boxes, labels) in enumerate(zip(boxes_per_image, labels_per_image, strict=True))
     ]
     return collate(samples, (side, side), slots)
+
+
+def labelled_rois(labels, background, iou=0.9):
+    """One image's. Objectness rises along them."""
+    labels, boxes = torch.tensor([labels]), torch.zeros(1, len(labels), 4)
+    filled, objectness = torch.ones_like(labels, dtype=torch.bool), torch.arange(labels.numel()).float()[None]
+    iou = torch.zeros(labels.shape) + iou
+    return SampledRois(boxes, labels, boxes, iou, objectness, labels != background, filled, labels.numel())
 
 
 def random_boxes(*shape, extent=60.0):

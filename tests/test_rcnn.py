@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import batch_of, random_boxes
+from helpers import batch_of, labelled_rois, random_boxes
 from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.models.detection._utils import BoxCoder, Matcher
@@ -22,7 +22,7 @@ from edet.models.rcnn.contrastive import ContrastiveConfig, ContrastiveLearner, 
 from edet.models.rcnn.fpn import FeaturePyramid
 from edet.models.rcnn.heads import parse_head_config
 from edet.models.rcnn.postprocess import PostprocessConfig, select_detections
-from edet.models.rcnn.rois import RoiConfig, SampledRois, sample_rois
+from edet.models.rcnn.rois import RoiConfig, sample_rois
 from edet.models.rcnn.rpn import Proposals, RegionProposalNetwork, RpnConfig
 from edet.ops.pyramid import Pyramid
 
@@ -140,7 +140,7 @@ def test_sparse_rpn_loss_has_the_dense_losss_value_and_gradients():
 
 def test_rois_are_labelled_by_overlap_and_include_the_objects():
     boxes = torch.tensor([[[0.0, 0, 20, 10], [0, 0, 20, 9.9], [40, 40, 60, 60], [0, 0, 0, 0]]])
-    proposals = Proposals(boxes, torch.tensor([[True, True, True, False]]), torch.arange(4)[None])
+    proposals = Proposals(boxes, torch.tensor([[True, True, True, False]]), torch.arange(4)[None], torch.zeros(1, 4))
     rois = sample_rois(proposals, batch_of([[[0, 0, 20, 20]]], [[1]]), RoiConfig(samples=8), background=5)
     found = sorted(
         zip(
@@ -151,14 +151,6 @@ def test_rois_are_labelled_by_overlap_and_include_the_objects():
     )
     assert found == [(pytest.approx(9.9), 5), (10, 1), (20, 1), (60, 5)]
     assert rois.foreground[0].tolist() == [True] * 2 + [False] * 6
-
-
-def labelled_rois(labels, background, iou=0.9):
-    labels, boxes = torch.tensor([labels]), torch.zeros(1, len(labels), 4)
-    filled = torch.ones_like(labels, dtype=torch.bool)
-    return SampledRois(
-        boxes, labels, boxes, torch.zeros(labels.shape) + iou, labels != background, filled, labels.numel()
-    )
 
 
 @pytest.mark.parametrize("step", [0, 10_000, 22_000, 27_000, 34_999])

@@ -1,13 +1,19 @@
 """From `NAME:SPLIT` to records, in the data sets' official layouts under `EDET_DATA`."""
 
 import os
+import pkgutil
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
-from edet.data import coco, kitti, shapes, voc, voc_coco
+from edet.data import coco, kitti, sets, shapes, voc, voc_coco
+from edet.data.domains import VIEWS, in_view
 from edet.data.records import Split
 from edet.errors import EdetError, MissingDataError, suggest
 
-NAMES = ("coco", "kitti", "shapes", "voc2007", "voc2012", "voc_coco")
+_PUBLIC = ("coco", "kitti", "shapes", "voc2007", "voc2012", "voc_coco")  # every other set is a module of `sets`
 _SHIPPED_LISTS = Path(__file__).parent / "lists"
 
 
@@ -15,23 +21,45 @@ def data_root() -> Path:
     return Path(os.environ.get("EDET_DATA") or "data").expanduser()
 
 
+def set_names() -> tuple[str, ...]:
+    return *_PUBLIC, *(module.name for module in pkgutil.iter_modules(sets.__path__))
+
+
+def without_view(spec: str) -> str:
+    """`NAME:SPLIT` of `NAME:SPLIT@VIEW`. A path may hold an @ of its own."""
+    plain, _, view = spec.rpartition("@")
+    return plain if plain and view in VIEWS else spec
+
+
 def parse_name(spec: str) -> tuple[str, str]:
-    name, _, split = spec.partition(":")
-    if name not in NAMES:
-        raise EdetError(f"There is no data set named '{name}'. {suggest(name, NAMES)}")
+    name, _, split = without_view(spec).partition(":")
+    if name not in set_names():
+        raise EdetError(f"There is no data set named '{name}'. {suggest(name, set_names())}")
     if not split:
         raise EdetError(f"'{spec}' names no split. Write NAME:SPLIT, such as voc2007:test.")
-    if name == "shapes" and split not in shapes.SPLIT_SIZES:
-        raise EdetError(f"There is no split '{spec}'. {suggest(split, shapes.SPLIT_SIZES)}")
+    module = reader_of(name)
+    if "@" in split and (module or name == "coco") and not is_own_file(split):
+        raise EdetError(f"'{spec}' names no known view. {suggest(split.rpartition('@')[2], VIEWS)}")
+    splits = module.SPLITS if module else shapes.SPLIT_SIZES if name == "shapes" else (split,)
+    if split not in splits:
+        raise EdetError(f"There is no split '{spec}'. {suggest(split, splits)}")
     return name, split
 
 
+def reader_of(name: str) -> ModuleType | None:
+    """None for a set that edet can download or generate."""
+    return None if name in _PUBLIC else import_module(f"{sets.__name__}.{name}")
+
+
 def is_own_file(split: str) -> bool:
-    return split.lower().endswith(".json")
+    return without_view(split).lower().endswith(".json")
 
 
 def missing_data(spec: str, what: str) -> MissingDataError:
     """`what` says which files were looked for, and where."""
+    if module := reader_of(parse_name(spec)[0]):
+        how = module.HOW_TO_GET.format(root=data_root())
+        return MissingDataError(spec, what, f"{how} Or set EDET_DATA to the folder that holds it.")
     advice = f"Run `edet data download {spec}`, or set EDET_DATA (now {data_root()}) to the folder that holds it."
     return MissingDataError(spec, what, "" if is_own_file(spec) else advice)
 
@@ -41,29 +69,39 @@ class Catalog:
 
     def __init__(self) -> None:
         self.root = data_root()
-        self._coco_parts: dict[str, Split] = {}
+        self._splits: dict[str, Split] = {}
 
     def read(self, spec: str) -> Split:
         """Reads the labels only; images are not touched."""
-        name, split = parse_name(spec)
         try:
-            if name == "shapes":
-                return shapes.read_split(spec, split)
-            if name == "coco":
-                return coco.read_split(spec, Path(split).expanduser()) if is_own_file(split) else self._coco(split)
-            if name == "kitti":
-                return kitti.read_split(spec, self.root / "kitti" / "training", self.id_list(name, split))
-            if name == "voc_coco":
-                return voc_coco.read_split(spec, self.id_list(name, split), self.voc_folder("voc2007"), self._coco)
-            return voc.read_split(spec, self.voc_folder(name), self.id_list(name, split), name == "voc2007")
+            split = self._read_once(*parse_name(spec))
         except FileNotFoundError as error:
             raise missing_data(spec, f"there is no {error.filename}") from error
+        return split if spec == split.name else in_view(replace(split, name=spec), spec.rpartition("@")[2])
+
+    def _read_once(self, name: str, split: str) -> Split:
+        if (spec := f"{name}:{split}") not in self._splits:
+            self._splits[spec] = self._read(spec, name, split)
+        return self._splits[spec]
+
+    def _read(self, spec: str, name: str, split: str) -> Split:
+        if module := reader_of(name):
+            return module.read_split(spec, split, self.root)
+        if name == "shapes":
+            return shapes.read_split(spec, split)
+        if name == "coco" and is_own_file(split):
+            return coco.read_split(spec, Path(split).expanduser())
+        if name == "coco":
+            return coco.read_split(spec, *coco.files_of(self.root, split))
+        if name == "kitti":
+            return kitti.read_split(spec, self.root / "kitti" / "training", self.id_list(name, split))
+        if name == "voc_coco":
+            read_coco = partial(self._read_once, "coco")
+            return voc_coco.read_split(spec, self.id_list(name, split), self.voc_folder("voc2007"), read_coco)
+        return voc.read_split(spec, self.voc_folder(name), self.id_list(name, split), name == "voc2007")
 
     def voc_folder(self, name: str) -> Path:
         return self.root / "VOCdevkit" / name.upper()
-
-    def coco_labels(self, part: str) -> Path:
-        return self.root / "coco" / "annotations" / f"instances_{part}.json"
 
     def id_list(self, name: str, split: str) -> Path:
         """The list under the data root; failing that, one of the `small_*` lists that ship with edet."""
@@ -73,8 +111,3 @@ class Catalog:
         if name == "voc_coco" and split in voc_coco.PUBLISHED_LISTS and not own.exists():
             return folder / voc_coco.PUBLISHED_LISTS[split]
         return shipped if shipped.exists() and not own.exists() else own
-
-    def _coco(self, part: str) -> Split:
-        if part not in self._coco_parts:
-            self._coco_parts[part] = coco.read_split(f"coco:{part}", self.coco_labels(part), self.root / "coco" / part)
-        return self._coco_parts[part]

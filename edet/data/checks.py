@@ -27,17 +27,12 @@ def read_checked(catalog: Catalog, specs: Sequence[str], skip_missing: bool = Fa
     """All ranks get the same splits or the same error, even if only one node lacks the files."""
     splits, sound = [], set[str]()
     for spec in specs:
-        absence = None
-        try:
-            split = catalog.read(spec)
-            require_images(split)
-        except MissingDataError as error:
-            absence = error
-        if absence := next(filter(None, distributed.gather_objects(absence)), None):
+        if absence := next(filter(None, distributed.gather_objects(first_gap(catalog, spec))), None):
             if not skip_missing:
                 raise absence
             log.warning("Going on without %s", absence)
             continue
+        split = catalog.read(spec)
         split = replace(split, records=list(map(_sized, split.records)))
         # The benchmark's splits share most of their images.
         _check_records(replace(split, records=[record for record in split.records if record.origin not in sound]))
@@ -55,10 +50,15 @@ def describe(records: list[Record], classes: tuple[str, ...]) -> str:
     )
 
 
-def require_images(split: Split) -> None:
+def first_gap(catalog: Catalog, spec: str) -> MissingDataError | None:
+    """What a split lacks, or None if it is whole."""
+    try:
+        split = catalog.read(spec)
+    except MissingDataError as error:
+        return error
     if absent := split.absent_images():
-        count = f"{len(absent):,} of {len(split.records):,}"
-        raise missing_data(split.name, f"{count} images are missing, such as {absent[0]}")
+        return missing_data(spec, f"{len(absent):,} of {len(split.records):,} images are missing, such as {absent[0]}")
+    return None
 
 
 def _sized(record: Record) -> Record:
@@ -71,7 +71,7 @@ def _sized(record: Record) -> Record:
 def _check_records(split: Split) -> None:
     """Raises unless every image decodes to its labelled size, and every box makes sense. Ranks share the work."""
     # Published COCO has a few boxes with no area, which users cannot fix; training leaves those out.
-    allow_empty = split.name.startswith("coco:") and not is_own_file(split.name)
+    allow_empty = split.name.startswith(("coco:", "coco_c:")) and not is_own_file(split.name)
     share = split.records[distributed.rank() :: distributed.world_size()]
     with ThreadPoolExecutor(_THREADS) as pool:
         checked = pool.map(lambda record: _image_fault(record) or _box_fault(record, allow_empty), share)
@@ -86,16 +86,16 @@ def _check_records(split: Split) -> None:
 
 
 def _image_fault(record: Record) -> str | None:
-    if not isinstance(record.image, Path):
+    if record.file is None:
         return None
     try:
-        width, height = upright_size(record.image)
+        width, height = upright_size(record.file)
     except EdetError as error:
         return str(error)
     if (width, height) == (record.width, record.height):
         return None
     return (
-        f"{record.image} is {width}×{height} once upright (EXIF rotation applied), "
+        f"{record.file} is {width}×{height} once upright (EXIF rotation applied), "
         f"but {record.origin} says {record.width}×{record.height}"
     )
 

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 from edet.data.records import Record, Split
-from edet.errors import EdetError
-from edet.files import read_text
+from edet.files import blamed_on, read_text
 
 _UNUSED_KEYS = ("segmentation", "keypoints")
 
 
+def files_of(root: Path, part: str) -> tuple[Path, Path]:
+    """The label file and the image folder of a published part, such as val2017."""
+    return root / "coco" / "annotations" / f"instances_{part}.json", root / "coco" / part
+
+
 def read_split(name: str, path: Path, image_folder: Path | None = None) -> Split:
     """Classes are the file's categories in order of id, whatever those ids are."""
-    try:
+    with blamed_on(path, "COCO label file"):
         # Masks are most of train2017's 450 MB; dropping them while parsing saves gigabytes.
         content = json.loads(read_text(path), object_hook=_without_masks)
         categories = sorted(content["categories"], key=lambda category: category["id"])
@@ -39,10 +43,6 @@ def read_split(name: str, path: Path, image_folder: Path | None = None) -> Split
             objects[item["image_id"]].append(item)
         folder = image_folder or _find_image_folder(path, [image["file_name"] for image in content["images"]])
         records = [_record(image, objects[image["id"]], labels, folder, path) for image in content["images"]]
-    except KeyError as error:
-        raise EdetError(f"{path} is not a valid COCO label file: the key {error} is missing") from error
-    except (AttributeError, TypeError, ValueError) as error:
-        raise EdetError(f"{path} is not a valid COCO label file: {error}") from error
     classes = tuple(category["name"].strip() for category in categories)
     return Split(name, classes, records, benchmark="coco", category_ids=tuple(labels), image_ids=tuple(objects))
 

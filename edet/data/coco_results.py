@@ -8,7 +8,7 @@ import numpy as np
 
 from edet.data.records import Split
 from edet.errors import EdetError
-from edet.files import read_text, write_text
+from edet.files import blamed_on, read_text, write_text
 from edet.metrics.boxes import Results, to_xywh
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def read_results(path: Path, split: Split) -> Results:
     if split.benchmark != "coco":
         raise EdetError(f"{path} is a file, as COCO's results are, but {split.name} takes a folder of result files.")
     image_numbers, labels = ({str(i): n for n, i in enumerate(ids)} for ids in (split.image_ids, split.category_ids))
-    try:
+    with blamed_on(path, "COCO result file"):
         entries = json.loads(read_text(path))
         if not isinstance(entries, list):
             raise ValueError("it must be a list of detections")
@@ -38,10 +38,6 @@ def read_results(path: Path, split: Split) -> Results:
         rows = np.array([(*entry["bbox"], entry["score"]) for entry in entries], dtype=np.float64)
         if entries and (rows.shape[1] != 5 or not np.isfinite(rows).all() or (rows[:, 2:4] < 0).any()):
             raise ValueError("every score must be a finite number, and every bbox x, y, width, height")
-    except KeyError as error:
-        raise EdetError(f"{path} is not a valid COCO result file: the key {error} is missing") from error
-    except (TypeError, ValueError) as error:
-        raise EdetError(f"{path} is not a valid COCO result file: {error}") from error
     if (kinds < 0).any():  # most likely class indices, which would shift the ones that do exist
         stray = entries[kinds.argmin()]["category_id"]
         raise EdetError(f"{path} has the category_id {stray!r}, which {split.name} lacks. Use the label file's ids.")

@@ -21,8 +21,9 @@ from torchvision.datasets.voc import DATASET_YEAR_DICT
 from tqdm import tqdm
 
 from edet.data import voc, voc_coco
-from edet.data.catalog import Catalog, parse_name
-from edet.data.checks import require_images
+from edet.data.catalog import Catalog, parse_name, reader_of, set_names, without_view
+from edet.data.checks import first_gap
+from edet.data.coco import files_of
 from edet.errors import EdetError, MissingDataError
 from edet.files import atomic
 from edet.progress import progress_bar
@@ -90,12 +91,13 @@ def download(names: Iterable[str]) -> None:
     catalog = Catalog()
     specs = []
     for name in names:
-        specs += [f"{name}:{split}" for split in _WHOLE_SETS[name]] if name in _WHOLE_SETS else [name]
-    missing = [spec for spec in specs if _first_gap(catalog, spec)]
+        whole = module.SPLITS[:1] if name in set_names() and (module := reader_of(name)) else _WHOLE_SETS.get(name)
+        specs += [f"{name}:{split}" for split in whole] if whole else [without_view(name)]
+    missing = {spec: gap for spec in specs if (gap := first_gap(catalog, spec))}
     if not missing:
         return
-    for spec in missing:
-        _require_public(catalog, spec)
+    for spec, gap in missing.items():
+        _require_public(catalog, spec, gap)
     catalog.root.mkdir(parents=True, exist_ok=True)
     with FileLock(catalog.root / ".download.lock"):
         # Which archives and images these splits need is only known from its list.
@@ -109,17 +111,10 @@ def download(names: Iterable[str]) -> None:
         _fetch_coco_images(catalog, {path for spec in missing for path in catalog.read(spec).absent_images()})
 
 
-def _first_gap(catalog: Catalog, spec: str) -> str | None:
-    """What a split lacks, or None if it is whole."""
-    try:
-        require_images(catalog.read(spec))
-    except MissingDataError as error:
-        return error.what
-    return None
-
-
-def _require_public(catalog: Catalog, spec: str) -> None:
+def _require_public(catalog: Catalog, spec: str, gap: MissingDataError) -> None:
     name, split = parse_name(spec)
+    if reader_of(name):
+        raise gap
     if name == "coco":
         public = split in voc_coco.COCO_PARTS
     elif name in ("kitti", "voc_coco"):  # the user's own list names public images too
@@ -127,7 +122,7 @@ def _require_public(catalog: Catalog, spec: str) -> None:
     else:
         public = spec in _VOC_ARCHIVES
     if not public:
-        raise EdetError(f"{spec} is not a public split that edet can download, and {_first_gap(catalog, spec)}.")
+        raise EdetError(f"{spec} is not a public split that edet can download, and {gap.what}.")
 
 
 def _archives_for(catalog: Catalog, spec: str) -> dict[str, Path]:
@@ -151,7 +146,7 @@ def _archives_for(catalog: Catalog, spec: str) -> dict[str, Path]:
         folder = catalog.voc_folder("voc2007")
         if not all(file.exists() for image_id in voc_ids for file in voc.files_of(folder, image_id)):
             archives["voc2007-test"] = catalog.root
-    if not all(catalog.coco_labels(part).exists() for part in parts):
+    if not all(files_of(catalog.root, part)[0].exists() for part in parts):
         archives["coco-labels"] = coco
     return archives
 

@@ -1,14 +1,20 @@
 """The one form that every reader gives."""
 
-from collections.abc import Callable
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
+from edet.errors import EdetError
 from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,30 @@ class Record:
     origin: str  # where the labels came from; unlike the id, it tells images apart across data sets
     areas: np.ndarray | None = None  # [G] COCO's mask areas, which decide what is small, medium and large
     kitti_rows: np.ndarray | None = None  # [M, 7] type, truncation, occlusion and box of every line of a KITTI label
+
+    @classmethod
+    def of(
+        cls,
+        image_id: str,
+        image: Path,
+        size: Sequence[int],
+        boxes: ArrayLike,
+        labels: ArrayLike,
+        origin: str,
+        crowd: ArrayLike = False,
+        areas: ArrayLike | None = None,
+    ) -> Self:
+        """From plain lists. `size` is the width and height."""
+        numbers = np.array(labels, dtype=np.int64)
+        corners, none = np.array(boxes, dtype=np.float64).reshape(len(numbers), 4), np.zeros(len(numbers), dtype=bool)
+        sizes = None if areas is None else np.array(areas, dtype=np.float64)
+        crowds = none | np.array(crowd, dtype=bool)
+        return cls(image_id, image, int(size[0]), int(size[1]), corners, numbers, none, crowds, origin, sizes)
+
+    @property
+    def file(self) -> Path | None:
+        """The image's file, or the one that its function says it draws from."""
+        return self.image if isinstance(self.image, Path) else getattr(self.image, "file", None)
 
     @property
     def trainable(self) -> np.ndarray:
@@ -47,14 +77,38 @@ class Split:
         return tuple(name for name in self.classes if name.casefold() != UNKNOWN_NAME)
 
     def absent_images(self) -> list[Path]:
-        images = [record.image for record in self.records]
-        return [image for image in images if isinstance(image, Path) and not image.is_file()]
+        return [file for record in self.records if (file := record.file) and not file.is_file()]
 
     def with_classes(self, classes: tuple[str, ...]) -> Self:
         """Relabels by name. Objects of any class outside `classes` become unknown."""
         table = relabelling(self.classes, classes)
         records = [replace(record, labels=table[record.labels]) for record in self.records]
         return replace(self, classes=classes, records=records, category_ids=())
+
+
+def coco_scored(name: str, classes: tuple[str, ...], records: list[Record]) -> Split:
+    """A published set that takes COCO's metrics and result format, with its classes' ids counting from 1.
+
+    Users cannot mend such labels, so boxes are clipped to their image, and those left with no area are dropped.
+    """
+    if not records:
+        raise EdetError(f"The labels of {name} list no images.")
+    for image_id, count in Counter(record.id for record in records).most_common(1):
+        if count > 1:
+            raise EdetError(f"The labels of {name} list the image {image_id} {count} times.")
+    sound = list(map(_inside_image, records))
+    if dropped := [old.origin for old, new in zip(records, sound, strict=True) if len(old.boxes) > len(new.boxes)]:
+        log.warning("%s: boxes with no area are left out of %d images, such as in %s", name, len(dropped), dropped[0])
+    ids = {"category_ids": tuple(range(1, len(classes) + 1)), "image_ids": tuple(record.id for record in records)}
+    return Split(name, classes, sound, benchmark="coco", **ids)  # type: ignore[arg-type]
+
+
+def _inside_image(record: Record) -> Record:
+    boxes = record.boxes.clip(0, (record.width, record.height) * 2)
+    sides = boxes[:, 2:] - boxes[:, :2]
+    columns = {"boxes": boxes, "areas": sides.prod(1) if record.areas is None else record.areas}
+    columns |= {key: getattr(record, key) for key in ("labels", "difficult", "crowd")}
+    return replace(record, **{key: column[(sides > 0).all(1)] for key, column in columns.items()})
 
 
 def relabelling(old: tuple[str, ...], new: tuple[str, ...]) -> np.ndarray:

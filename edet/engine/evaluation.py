@@ -88,7 +88,7 @@ def score_model(
         all_scores.append(score(found, predictor.config.model.score_floor, fitting))
         if folder is not None and distributed.is_main():
             try:
-                own_folder = folder / quote(split.name.replace(":", "-"), safe="")
+                own_folder = folder / quote(split.name.replace(":", "-"), safe="@")
                 _save(own_folder, found, detections_on(split), all_scores[-1])
             except OSError as error:
                 log.warning("The result files for %s were not saved: %s", split.name, error)

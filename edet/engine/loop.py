@@ -22,7 +22,7 @@ from edet.engine.learner import GRADIENT_NORM, Learner, learning_rate
 from edet.engine.monitor import Monitor
 from edet.engine.predictor import Predictor
 from edet.engine.run import Run
-from edet.errors import EdetError
+from edet.errors import EdetError, StoppedError
 from edet.report.drawing import draw_detections
 from edet.report.tables import summary_table
 from edet.structures import Batch
@@ -73,7 +73,7 @@ class Loop:
                     self.run.save_checkpoint(self.learner.state_dict())
                 if stopping and step < train.steps:
                     distributed.gather_objects(None)  # no rank exits while the first is still writing
-                    raise EdetError(
+                    raise StoppedError(
                         f"Stopped and saved at step {step} of {train.steps}. Run the same command to resume."
                     )
 

@@ -24,7 +24,7 @@ from edet.structures import Detections
 _WINDOW = 32  # images held in memory at once
 _DECODING_THREADS = 4
 _TRAINING_KEYS = (
-    *("seed", "train.", "data.train", "data.unknown"),
+    *("seed", "train.", "data.train", "data.fit", "data.unknown", "model.head.cosine_scale"),
     *("model.weights", "model.class_map", "model.attention_heads", "model.box_head.", "model.matcher."),
 )
 
@@ -92,17 +92,22 @@ def load(
     return predictor_of(open_source(run), device, best, overrides)
 
 
+def for_testing(trained: Config, overrides: Sequence[str]) -> Config:
+    config = trained.overridden(overrides)
+    for key, (trained_with, _) in trained.differences(config).items():
+        if key.startswith(_TRAINING_KEYS):
+            raise EdetError(f"{key} acts only in training, so for this run it must stay {trained_with}.")
+    return config
+
+
 def predictor_of(
     opened: Run | Published, device: str | torch.device, best: bool, overrides: Sequence[str]
 ) -> Predictor:
     # The training machine's device and precision may not exist on this one; fp32 always does.
     precision = "fp32" if opened.config.runtime.precision == "fp32" else "auto"
     here = opened.config.overridden([f"runtime.device={device}", f"runtime.precision={precision}"])
-    config = here.overridden(overrides)
+    config = for_testing(here, overrides)
     where = choose_device(config.runtime.device)
-    for key in here.differences(config):
-        if key.startswith(_TRAINING_KEYS):
-            raise EdetError(f"{key} acts only in training, so it cannot be changed for a finished run.")
     weights = opened.load_weights(best)
     with torch.random.fork_rng(devices=[]):  # initial weights are thrown away, so leave the caller's generator be
         model = config.model.build(opened.classes)

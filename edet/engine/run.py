@@ -64,9 +64,8 @@ class Run:
         changes = stored.config.differences(self.config)
         if stored.classes != self.classes:
             changes["classes"] = list(stored.classes), list(self.classes)
-        lines = [
-            f"{key}: {old} there, {new} here" for key, (old, new) in changes.items() if not key.startswith(_FREE_KEYS)
-        ]
+        free = _FREE_KEYS if self.finished else (*_FREE_KEYS, "data.fit")
+        lines = [f"{key}: {old} there, {new} here" for key, (old, new) in changes.items() if not key.startswith(free)]
         if lines:
             raise EdetError(
                 "\n  ".join([f"{self.folder} holds a run with another configuration. Choose another --out.", *lines])
@@ -93,6 +92,10 @@ class Run:
     @property
     def finished(self) -> bool:
         return self._weights_path().exists()
+
+    @property
+    def has_best(self) -> bool:
+        return self._weights_path(best=True).exists()
 
     def save_weights(self, weights: dict[str, Tensor], best: bool = False) -> None:
         with atomic(self._weights_path(best)) as scratch:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -11,14 +12,16 @@ from edet import distributed
 from edet.config import Config, DataConfig, load_config
 from edet.data.catalog import Catalog
 from edet.data.checks import describe, read_checked
-from edet.data.records import Record, Split
+from edet.data.records import Record
 from edet.data.stream import TrainingStream
 from edet.engine.devices import choose_device, choose_dtype, process_group
 from edet.engine.evaluation import score_model
+from edet.engine.fitting import fit_result
 from edet.engine.learner import Learner
 from edet.engine.loop import Loop
 from edet.engine.predictor import Predictor
 from edet.engine.run import Run
+from edet.engine.scoring import require_apart
 from edet.engine.sources import open_source, with_architecture
 from edet.errors import EdetError, suggest
 from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
@@ -33,7 +36,7 @@ def train(experiment: str | Path, overrides: Sequence[str] = (), out: str | Path
 
 
 def train_and_test(
-    experiment: str | Path, overrides: Sequence[str], out: str | Path | None
+    experiment: str | Path, overrides: Sequence[str], out: str | Path | None, testing: bool = True
 ) -> tuple[Path, list[Scores]]:
     config = load_config(experiment, overrides)
     folder = Path(out) if out else Path("runs") / Path(experiment).stem
@@ -44,22 +47,29 @@ def train_and_test(
                 f"train.batch_size={config.train.batch_size} is too small for {distributed.world_size()} ranks."
             )
         config = distributed.value_of_main(with_architecture(config, folder) if distributed.is_main() else config)
-        classes, records, validation, test = _read_data(config.data)
+        catalog, data = Catalog(), config.data
+        classes, records = _read_training_data(catalog, data)
+        fitting = read_checked(catalog, data.fit if config.model.needs_fitting else ())
+        validation = read_checked(catalog, data.val, skip_missing=True)
+        test = read_checked(catalog, data.test if testing else (), skip_missing=True)
+        for held_out, split in product(fitting, test):
+            require_apart(held_out, split)
         run = Run(folder, config, classes)
         with run.claimed() if distributed.is_main() else nullcontext():
             learner = _start_or_resume(run, device)
             if learner.steps_done < config.train.steps:
                 Loop(run, learner, _stream(records, config), validation).run_to_end()
             if distributed.is_main() and not run.finished:
+                if fitting:
+                    fit_result(run, learner, fitting)
                 run.save_weights(learner.result.state_dict())
             log.info("Training has ended. The run is in %s", folder)
             predictor = Predictor(learner.result_to_score(), config, device)
             return folder, score_model(predictor, test, folder / "eval") if test else []
 
 
-def _read_data(config: DataConfig) -> tuple[tuple[str, ...], list[Record], list[Split], list[Split]]:
-    """The known classes, training records, and validation and test splits. Only training data must be there."""
-    catalog = Catalog()
+def _read_training_data(catalog: Catalog, config: DataConfig) -> tuple[tuple[str, ...], list[Record]]:
+    """The known classes, and the records labelled by them."""
     splits = read_checked(catalog, config.train)
     names = splits[0].classes
     for split in splits[1:]:
@@ -74,8 +84,7 @@ def _read_data(config: DataConfig) -> tuple[tuple[str, ...], list[Record], list[
     if not any(record.trainable.any() for record in records):
         raise EdetError(f"{', '.join(config.train)} has no objects of known classes to train on.")
     log.info("Training on %s", describe(records, classes))
-    validation, test = (read_checked(catalog, specs, skip_missing=True) for specs in (config.val, config.test))
-    return classes, records, validation, test
+    return classes, records
 
 
 def _start_or_resume(run: Run, device: torch.device) -> Learner:

@@ -1,6 +1,7 @@
 """All that the engine knows about a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -33,6 +34,9 @@ class Detector(nn.Module, ABC):
     def finish_step(self) -> None:
         """Updates state that gradients do not. Called on every rank after each optimiser step."""
 
+    def fit(self, batches: Iterable[Batch]) -> None:
+        """If its configuration `needs_fitting`, called once after training. Unknown objects have the label −1."""
+
     def learning_rate_share(self, name: str) -> float:
         """What the parameter `name` multiplies the learning rate by."""
         return 1.0
@@ -52,3 +56,7 @@ class DetectorConfig(Settings, ABC):
     @abstractmethod
     def score_floor(self) -> float:
         """The lowest score that a detection can have."""
+
+    @property
+    def needs_fitting(self) -> bool:
+        return False

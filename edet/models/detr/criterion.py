@@ -62,6 +62,9 @@ def _losses(part: Supervised, queries: Tensor, batch: Batch, progress: float) ->
         counted=torch.arange(count, device=iou.device) < used,
         objects=batch.totals.objects * part.copies,
         queries=batch.totals.images * used,
+        share=len(batch) / batch.totals.images,
+        boxes=outputs.boxes.detach(),
+        targets=targets,
     )
     box_terms = part.box_head.losses(boxes, spreads, objects)
     return {

@@ -49,6 +49,9 @@ class Assignment:
     counted: Tensor  # bool [Q]: false for slots that only fill up a fixed shape
     objects: int  # in the global batch
     queries: int  # counted ones, in the global batch
+    share: float  # of the global batch's images that are here
+    boxes: Tensor  # [L, B, Q, 4], without gradient: these and the targets are for a head that matches in its own way
+    targets: Targets
 
     def per_object(self, losses: Tensor) -> Tensor:
         """The sum of losses [L, B, Q, K] over the number of objects."""

@@ -36,9 +36,9 @@ class MemoryBank(nn.Module):
     queues: Tensor  # [C, Q, E], newest first and zero past the length
     lengths: Tensor  # [C]
 
-    def __init__(self, num_classes: int, length: int, width: int, admit_count: int) -> None:
+    def __init__(self, num_classes: int, length: int, width: int, admit_count: int, prefers_novel: bool = True) -> None:
         super().__init__()
-        self.admit_count = admit_count
+        self.admit_count, self.prefers_novel = admit_count, prefers_novel
         self.register_buffer("queues", torch.zeros(num_classes, length, width))
         self.register_buffer("lengths", torch.zeros(num_classes, dtype=torch.long))
         self._offers: list[tuple[Tensor, Tensor]] = []
@@ -59,11 +59,13 @@ class MemoryBank(nn.Module):
 
     @torch.no_grad()
     def admit(self) -> None:
-        """Enqueues, for each class, the candidates of all ranks that are least like its queue."""
+        """Enqueues, for each class, the candidates of all ranks that are least like its queue, or else the first."""
         embeddings, labels = (torch.cat(parts) for parts in zip(*self._offers, strict=True))
         self._offers.clear()
         classes = torch.arange(len(self.queues), device=labels.device)
-        likeness = (self.centroids @ embeddings.T).masked_fill(labels != classes[:, None], torch.inf)
+        likeness = (self.prefers_novel * self.centroids @ embeddings.T).masked_fill(
+            labels != classes[:, None], torch.inf
+        )
         likeness = F.pad(likeness, (0, self.admit_count), value=torch.inf)
         embeddings = F.pad(embeddings, (0, 0, 0, self.admit_count))
 

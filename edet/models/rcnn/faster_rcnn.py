@@ -1,6 +1,7 @@
 """The detector: backbone, pyramid, proposals, and separate towers for class and box."""
 
 import logging
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import torch
@@ -14,7 +15,7 @@ from edet.models.layers import fan_in_initialized
 from edet.models.rcnn.fpn import FeaturePyramid
 from edet.models.rcnn.heads import HeadConfig, parse_head_config
 from edet.models.rcnn.postprocess import PostprocessConfig, select_detections
-from edet.models.rcnn.rois import RoiConfig, sample_rois
+from edet.models.rcnn.rois import RoiConfig, SampledRois, sample_rois
 from edet.models.rcnn.rpn import RegionProposalNetwork, RpnConfig
 from edet.ops.boxes import clip, decode, encode, has_area
 from edet.ops.pyramid import Pyramid
@@ -43,6 +44,10 @@ class FasterRcnnConfig(DetectorConfig):
     def score_floor(self) -> float:
         return self.postprocess.score_floor
 
+    @property
+    def needs_fitting(self) -> bool:
+        return self.head.NEEDS_FITTING
+
 
 def _tower(in_features: int, width: int) -> nn.Module:
     first, second = (fan_in_initialized(nn.Linear(inputs, width)) for inputs in (in_features, width))
@@ -63,11 +68,7 @@ class FasterRcnn(Detector):
         self.head = config.head.build(width, len(classes))
 
     def loss(self, batch: Batch, progress: float) -> dict[str, Tensor]:
-        pyramid = self.fpn(self.backbone(batch))
-        proposals = self.rpn.propose(pyramid, batch.sizes, self.config.rpn.train_candidates)
-        rois = sample_rois(proposals, batch, self.config.roi, background=len(self.classes))
-        pooled = self._pool(pyramid, rois.boxes)
-
+        pyramid, rois, pooled = self._sample(batch)
         first = (slice(None), slice(rois.foreground_slots))  # only foreground has a box loss
         deltas = self.box_deltas(self.box_tower(pooled[first]))
         box_error = (deltas - encode(rois.objects[first], rois.boxes[first], _DELTA_WEIGHTS)).abs().sum(-1)
@@ -93,6 +94,9 @@ class FasterRcnn(Detector):
     def finish_step(self) -> None:
         self.head.finish_step()
 
+    def fit(self, batches: Iterable[Batch]) -> None:
+        self.head.fit((self.class_tower(pooled), rois) for _, rois, pooled in map(self._sample, batches))
+
     def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...], config: DetectorConfig) -> None:
         # The body must fit exactly. The head keeps what still means the same and has the same shape.
         head = {key: value for key, value in self.state_dict().items() if key.startswith("head.")}
@@ -102,6 +106,13 @@ class FasterRcnn(Detector):
             log.info("The classes or the head differ from model.weights, so these start afresh: %s", ", ".join(fresh))
         loaded = {key: value for key, value in weights.items() if key in kept or not key.startswith("head.")}
         self.load_state_dict(head | loaded)
+
+    def _sample(self, batch: Batch) -> tuple[Pyramid, SampledRois, Tensor]:
+        """The pyramid, labelled RoIs, and their pooled features."""
+        pyramid = self.fpn(self.backbone(batch))
+        proposals = self.rpn.propose(pyramid, batch.sizes, self.config.rpn.train_candidates)
+        rois = sample_rois(proposals, batch, self.config.roi, background=len(self.classes))
+        return pyramid, rois, self._pool(pyramid, rois.boxes)
 
     def _pool(self, pyramid: Pyramid, boxes: Tensor) -> Tensor:
         """boxes [B, R, 4] to [B, R, size² × width], from P2–P5."""

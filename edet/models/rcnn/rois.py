@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -27,6 +28,7 @@ class SampledRois:
     labels: Tensor  # [B, R]; C is background
     objects: Tensor  # [B, R, 4], the box of the best-matching object
     iou: Tensor  # [B, R], with that object
+    objectness: Tensor  # [B, R] the RPN's logit; infinite for an object's own box
     foreground: Tensor  # bool [B, R]
     filled: Tensor  # bool [B, R]
     foreground_slots: int  # all foreground lies within each image's first this many slots
@@ -52,6 +54,7 @@ def sample_rois(proposals: Proposals, batch: Batch, config: RoiConfig, backgroun
 
     matched = take(matched, index)
     labels = take(batch.labels, matched).masked_fill(~foreground, background)
+    objectness = take(F.pad(proposals.objectness, (0, batch.mask.shape[1]), value=torch.inf), index)
     return SampledRois(
-        take(boxes, index), labels, take(batch.boxes, matched), take(iou, index), foreground, filled, slots
+        take(boxes, index), labels, take(batch.boxes, matched), take(iou, index), objectness, foreground, filled, slots
     )

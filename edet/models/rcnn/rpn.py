@@ -36,6 +36,7 @@ class Proposals:
     boxes: Tensor  # [B, R, 4], zero in the slots that are not filled
     filled: Tensor  # bool [B, R]
     anchor_ids: Tensor  # [B, R]
+    objectness: Tensor  # [B, R] logits
 
 
 class RegionProposalNetwork(nn.Module):
@@ -100,7 +101,7 @@ class RegionProposalNetwork(nn.Module):
             boxes, logits, usable, torch.cat(levels), self.config.nms_iou, self.config.proposals
         )
         chosen = take(boxes, index).masked_fill(~filled[..., None], 0)
-        return Proposals(chosen, filled, take(anchor_ids, index))
+        return Proposals(chosen, filled, take(anchor_ids, index), take(logits, index))
 
     def match(self, anchors: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Which of the anchors [A, 4] are positive and which negative: two bool [B, A]."""

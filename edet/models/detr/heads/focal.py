@@ -22,5 +22,8 @@ class FocalHead(ClassHead):
     config: Config
 
     def loss(self, logits: Tensor, assignment: Assignment, progress: float) -> dict[str, Tensor]:
-        losses = sigmoid_focal_loss(logits, assignment.present.to(logits), self.config.kappa, self.config.gamma)
+        losses = self.focal_losses(logits, assignment.present.to(logits))
         return {"class": self.config.weight * assignment.per_object(losses)}
+
+    def focal_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return sigmoid_focal_loss(logits, targets, self.config.kappa, self.config.gamma)

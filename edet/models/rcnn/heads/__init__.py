@@ -4,9 +4,11 @@ A module defines `Config`, a `HeadConfig` whose `build` returns its `Head`.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
@@ -25,6 +27,12 @@ class RoiScores:
     aleatoric: Tensor  # [B, R]
     epistemic: Tensor  # [B, R]
 
+    @classmethod
+    def closed_set(cls, known: Tensor, uncertainty: Tensor, aleatoric: Tensor, epistemic: Tensor) -> Self:
+        """With no RoI unknown."""
+        zero = torch.zeros_like(uncertainty)
+        return cls(known, zero, zero.bool(), zero.bool(), uncertainty, aleatoric, epistemic)
+
 
 class Head(nn.Module, ABC):
     @abstractmethod
@@ -41,8 +49,14 @@ class Head(nn.Module, ABC):
             if isinstance(module, CosineLinear):
                 module.renormalize()
 
+    def fit(self, examples: Iterable[tuple[Tensor, SampledRois]]) -> None:
+        """With `NEEDS_FITTING`, called once after training with features [B, R, D] and their RoIs on `data.fit`.
+        An RoI on an unknown object has the label −1."""
+
 
 class HeadConfig(Settings, ABC):
+    NEEDS_FITTING: ClassVar[bool] = False
+
     name: str
     cosine_scale: PositiveFloat | None = 20.0  # null gives a linear classifier
 

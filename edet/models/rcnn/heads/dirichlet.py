@@ -5,20 +5,19 @@ from torch import Tensor
 
 from edet.evidential import DirichletHead, hybrid_loss, kl_regularizer, linear_ramp
 from edet.models.rcnn.contrastive import ContrastiveConfig, ContrastiveLearner
-from edet.models.rcnn.heads import Head, HeadConfig, RoiScores
+from edet.models.rcnn.heads import Head, RoiScores
 from edet.models.rcnn.rois import SampledRois
-from edet.settings import Fraction, Ramp
+from edet.models.rcnn.thresholds import ThresholdConfig
+from edet.settings import Ramp
 
 
-class Config(HeadConfig):
+class Config(ThresholdConfig):
     # Ramps run from 0 to 1 between two fractions of the run; the paper's has 35,000 steps.
     mse_ramp: Ramp = (0, 25 / 35)  # λ_t; [0, 0] is Eq. 6, [1, 1] Eq. 5
     kl_ramp: Ramp = (20 / 35, 30 / 35)  # γ_t
     kl_weight: NonNegativeFloat = 0.05  # β
     kl_threshold: PositiveFloat | None = 1000.0  # τ; null gives Sensoy's term
     contrastive: ContrastiveConfig | None = ContrastiveConfig()
-    foreground_threshold: Fraction = 0.02  # τ_f; 1 turns the branch off
-    background_threshold: Fraction = 0.01  # τ_b; likewise
 
     def build(self, in_features: int, num_classes: int) -> Head:
         return EvidentialHead(self, in_features, num_classes)
@@ -49,22 +48,9 @@ class EvidentialHead(Head):
 
     def score(self, features: Tensor) -> RoiScores:
         dirichlet = self.classifier.distribution(features)
-        mean, u = dirichlet.mean, dirichlet.uncertainty
-        known, background = mean[..., :-1], mean[..., -1]
-        best_known = known.amax(-1)
-        is_background = background > best_known
-        # The authors rank unknowns by 15u + class score; x / (1 + x) keeps that order inside [0, 1].
-        # A background proposal has no class, so it takes its probability of being any object.
-        rank = 15 * u + best_known.where(~is_background, 1 - background)
-        return RoiScores(
-            known=known,
-            unknown=rank / (1 + rank),
-            rejected=u > self.config.foreground_threshold,
-            discovered=is_background & (u > self.config.background_threshold),
-            uncertainty=u,
-            aleatoric=dirichlet.aleatoric,
-            epistemic=dirichlet.epistemic,
-        )
+        mean = dirichlet.mean
+        scores = RoiScores.closed_set(mean[..., :-1], dirichlet.uncertainty, dirichlet.aleatoric, dirichlet.epistemic)
+        return self.config.flag_unknowns(scores, mean[..., -1])
 
     def finish_step(self) -> None:
         super().finish_step()

@@ -36,16 +36,12 @@ class SoftmaxHead(Head):
     def score_logits(self, logits: Tensor) -> RoiScores:
         """logits: [B, R, K + extra]"""
         probabilities = logits.softmax(-1)
-        zero = torch.zeros_like(logits[..., 0])
-        return RoiScores(
+        return RoiScores.closed_set(
             known=probabilities[..., : self.num_classes],
-            unknown=zero,
-            rejected=zero.bool(),
-            discovered=zero.bool(),
             # K / (K + Σ exp z) is monotone in the energy score: the control for EOD's u.
             uncertainty=Dirichlet(logits[..., : self.num_classes + 1]).uncertainty,
             aleatoric=torch.special.entr(probabilities).sum(-1),
-            epistemic=zero,  # a softmax is a point estimate
+            epistemic=torch.zeros_like(logits[..., 0]),  # a softmax is a point estimate
         )
 
 
