@@ -1,21 +1,27 @@
 """The documentation's examples run, and what it says of the code is true."""
 
 import ast
+import json
 import re
 import shutil
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import yaml
-from helpers import DETRS, ROOT, noise
+from helpers import DETRS, ROOT, logged, noise
 
 import edet
+from edet.cli import main
 from edet.config import load_config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+def blocks(language, whole_files=False):
+    """A whole file begins with a comment that names it."""
+    found = [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+    return [block for block in found if block.startswith("# ") == whole_files]
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +47,27 @@ def test_the_example_experiment_loads(tmp_path):
     (text,) = blocks("yaml")
     (tmp_path / "mine.yaml").write_text(text)
     assert load_config(tmp_path / "mine.yaml").train.steps == 5000
+
+
+def test_a_head_a_data_set_and_a_table_are_one_file_each(data_root, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for text in blocks("python", whole_files=True) + blocks("yaml", whole_files=True):
+        path = Path(text.split()[1])
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        if path.suffix == ".py":
+            package = import_module(".".join(path.parent.parts))
+            monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path / path.parent)])
+    (data_root / "birds").mkdir(parents=True)
+    for split in ("train", "test"):
+        noise(80, 60).save(data_root / f"birds/{split}.jpg")
+        (data_root / f"birds/{split}.csv").write_text(f"{split}.jpg,crow,1,2,30,40\n{split}.jpg,gull,40,2,70,40\n")
+    tiny = ["model.backbone={name: test_resnet, pretrained: false}", "train={steps: 1, batch_size: 1}"]
+    assert main(["table", "birds.yaml", *tiny, "model.fpn_width=16", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert [list(row["Birds"]["0"]) for row in figures.values()] == [["mAP_K", "AP_U", "AOSE"]] * 2
+    (run,) = Path("runs").glob("frcnn*")
+    assert logged(run, "loss/shrinkage")[1] > 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -22,6 +22,7 @@ from edet.report.comparison import Comparison
 from edet.report.table_files import load_table
 from edet.settings import shipped
 
+MANY = "model.rpn={proposals: 200, test_candidates: 200, smallest_anchor: 24}"  # so that some hit by chance
 TINY_MODELS = {"faster_rcnn": TINY["model"], **{DETRS[k]["detector"]: DETRS[k] for k in ("detr", "deformable", "rt")}}
 
 
@@ -78,7 +79,7 @@ def table(experiment, tmp_path, monkeypatch):
         content = {
             "title": "Mine",
             "columns": [{"title": "Blocks", "data": data, "metrics": list(metrics)}, *columns],
-            "rows": [{"name": "a_b | 5% & <b>", **recipe}, {"name": "Strict", "experiment": "tiny.yaml"}, *rows],
+            "rows": [{"name": "a_b | 5% & <b>", **recipe}, {**recipe, "name": "Strict", "test": [MANY]}, *rows],
         }
         Path("mine.yaml").write_text(yaml.safe_dump(content))
         return ["table", "mine.yaml", "train.steps=2", "train.evaluations=0"]
@@ -98,7 +99,7 @@ def test_a_table_trains_and_scores_once_and_gives_mean_and_spread(table, monkeyp
     )
     assert main(command) == 0
     printed, runs = capsys.readouterr().out, sorted(Path("runs").glob("tiny*"))
-    found = [edet.evaluate(run, table.data)[table.data] for run in runs]
+    found = [edet.evaluate(run, table.data, overrides=[MANY])[table.data] for run in runs]
     errors = [metrics["recall_U"] for metrics in found]
     assert len(set(errors)) == 2 and f"{statistics.mean(errors):.2f} ± {statistics.stdev(errors):.2f} |" in printed
     assert r"| a_b \| 5% \& \<b\> | ours, 2 seeds" in printed and r"a\_b $|$ 5\% \& $<$b$>$ & ours, 2 seeds" in printed
