@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 
     table = commands.add_parser("table", help="train, score and print a table beside its published figures")
     table.add_argument("table", metavar="TABLE", help="a shipped name, such as eod_1, or a YAML file")
-    _add_overrides(table, "for every run, such as runtime.images_per_pass=2")
+    _add_overrides(table, "for every run, such as runtime.workers=4")
     table.add_argument("--seeds", type=int, default=1, metavar="N", help="show the mean and spread of N seeds")
     table.add_argument("--small", action="store_true", help="use the small recipes and splits")
     table.add_argument("--dry", action="store_true", help="only list the runs, the data and what is missing")
@@ -261,7 +261,7 @@ def _download(args: argparse.Namespace) -> None:
 
     names = [
         *args.names,
-        *(load_config(args.experiment[0], args.experiment[1:]).data.train if args.experiment else ()),
+        *(load_config(args.experiment[0], args.experiment[1:]).data_to_learn if args.experiment else ()),
     ]
     if not names:
         raise EdetError("Name what to download: voc2007, voc2012, coco, voc_coco, kitti, a NAME:SPLIT, or --for EXP.")

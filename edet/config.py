@@ -112,6 +112,15 @@ class Config(Settings):
             raise ValueError("this head is fitted after training: name a split with unknown objects in data.fit")
         return self
 
+    @property
+    def data_to_fit(self) -> tuple[str, ...]:
+        return self.data.fit if self.model.needs_fitting else ()
+
+    @property
+    def data_to_learn(self) -> tuple[str, ...]:
+        """The splits without which a run cannot end."""
+        return self.data.train + self.data_to_fit
+
     def fitted_to(self, earlier: DetectorConfig) -> "Config":
         """With the architecture of the weights to fine-tune, in every key that this configuration does not set."""
         if earlier.detector != self.model.detector:

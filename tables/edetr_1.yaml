@@ -1,7 +1,8 @@
 title: "E-DETR, Table 1: KITTI"
 note: D-DETR is Deformable DETR. AP is the devkit's R40. Unavailable cells are unreadable in our text of the paper.
 decimals: 1
-shrink: [model.frozen_encoder=true, train.steps=432, "input.train_short_sides=[384]", data.train=kitti:small_train]
+shrink: [model.frozen_encoder=true, train.steps=432, "input.train_short_sides=[384]", data.train=kitti:small_train,
+         train.ema_decay=null]  # so short a run would leave RT-DETR's average near its start
 columns:
   - title: KITTI
     data: kitti:val

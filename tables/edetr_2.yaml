@@ -1,7 +1,8 @@
 title: "E-DETR, Table 2: trained on KITTI, tested on BDD100K and nuImages"
 note: D-DETR is Deformable DETR. The paper does not say which nuImages it used; ours are the front camera's.
 decimals: 1
-shrink: [model.frozen_encoder=true, train.steps=432, "input.train_short_sides=[384]", data.train=kitti:small_train]
+shrink: [model.frozen_encoder=true, train.steps=432, "input.train_short_sides=[384]", data.train=kitti:small_train,
+         train.ema_decay=null]  # so short a run would leave RT-DETR's average near its start
 columns:
   - title: BDD100K
     data: bdd100k:val@kitti

@@ -14,6 +14,7 @@ from edet.data import corruptions
 from edet.data.catalog import Catalog
 from edet.data.checks import read_checked
 from edet.data.images import load_image
+from edet.engine.scoring import require_apart
 from edet.errors import EdetError
 
 
@@ -55,6 +56,9 @@ def test_cityscapes_boxes_surround_the_masks(cityscapes):
     assert objects("cityscapes:val") == objects("foggy_cityscapes:val") == objects("cityscapes_c:val") == expected
     clear, foggy = (Catalog().read(f"{name}:val").records[0] for name in ("cityscapes", "foggy_cityscapes"))
     assert clear.areas.tolist() == [14, 36, 184] and clear.origin != foggy.origin
+    for copy in ("foggy_cityscapes:val", "cityscapes_c:val"):
+        with pytest.raises(EdetError, match="shares 1 images"):
+            require_apart(Catalog().read("cityscapes:val"), Catalog().read(copy))
     with pytest.raises(EdetError, match=r"beta_0\.01\.png.*leftImg8bit_trainvaltest_foggy\.zip"):
         objects("foggy_cityscapes:val-0.01")
     noise(64, 48).save(next(cityscapes.glob("gtFine/val/*/*")))

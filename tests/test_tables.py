@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import statistics
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from edet.cli import main
 from edet.config import Config, load_config, shipped_experiments
 from edet.engine import table as filling
 from edet.engine.learner import Learner
+from edet.engine.loop import Loop
 from edet.engine.table_plan import plan_table
 from edet.errors import StoppedError
 from edet.report.comparison import Comparison
@@ -88,6 +90,11 @@ def table(experiment, tmp_path, monkeypatch):
     return write
 
 
+def saved(suffix):
+    (path,) = Path("runs/tables").glob(f"mine-steps-*.{suffix}")
+    return path.read_text()
+
+
 def forbid(*_arguments, **_options):
     raise StoppedError("stopped")
 
@@ -103,25 +110,53 @@ def test_a_table_trains_and_scores_once_and_gives_mean_and_spread(table, monkeyp
     errors = [metrics["recall_U"] for metrics in found]
     assert len(set(errors)) == 2 and f"{statistics.mean(errors):.2f} ± {statistics.stdev(errors):.2f} |" in printed
     assert r"| a_b \| 5% \& \<b\> | ours, 2 seeds" in printed and r"a\_b $|$ 5\% \& $<$b$>$ & ours, 2 seeds" in printed
-    assert r"Theirs & paper, not rerun & 1.50 & unavailable \\" in Path("runs/tables/mine.tex").read_text()
+    assert r"Theirs & paper, not rerun & 1.50 & unavailable \\" in saved("tex")
 
     monkeypatch.setattr(filling, "train_and_test", forbid)
     monkeypatch.setattr(filling, "score_model", forbid)
     assert main([*command, "--json"]) == 0
-    assert [seed["AOSE"] for seed in json.loads(capsys.readouterr().out)["Strict"]["Blocks"].values()] == [0, 0]
+    assert [seed["recall_U"] for seed in json.loads(capsys.readouterr().out)["Strict"]["Blocks"].values()] == errors
+    assert "Ours were run with train.steps=2" in printed
     assert main([*command, "--seeds", "3", "--finished"]) == 0 and capsys.readouterr().out == printed
     assert main([*command, "--seeds", "3"]) == 1 and capsys.readouterr().out == ""  # a stop ends the whole command
+    weights = runs[0] / "weights.safetensors"
+    own = weights.read_bytes()
+    shutil.copy(runs[1] / weights.name, weights)
+    assert main(command) == 1 and "stopped" in capsys.readouterr().err
+    weights.write_bytes(own)
     write_coco(Path("test"), 16, seed=5)  # other labels under the same name
     assert main(command) == 1 and "stopped" in capsys.readouterr().err
 
 
 def test_missing_data_and_a_failed_run_leave_the_rest_whole(table, capsys):
     absent = {"title": "Fog", "data": "foggy_cityscapes:val", "metrics": ["AP"]}
-    command = table({"name": "Broken", "experiment": "tiny.yaml", "train": ["data.unknown=pink"]}, columns=[absent])
+    broken = [
+        {"name": "Untrainable", "experiment": "tiny.yaml", "train": ["data.unknown=pink"]},
+        {"name": "Untestable", "experiment": "tiny.yaml", "test": ["model.head.name=proser"]},
+        {"name": "Homeless", "experiment": "tiny.yaml", "train": ["train.momentum=0"]},
+    ]
+    command = table(*broken, columns=[absent], metrics=("AOSE", "WJ"))
+    taken = list(plan_table(load_table("mine.yaml"), Path(), Path("runs"), 1, False, command[2:]))[-1].folder
+    (taken / "notes").mkdir(parents=True)
     assert main([*command, "--json"]) == 1
-    figures, saved = json.loads(capsys.readouterr().out), Path("runs/tables/mine.md").read_text()
-    assert list(figures["Strict"]) == ["Blocks"] and figures["Broken"] == {}
-    assert "Missing: foggy_cityscapes:val" in saved and "failed: data.unknown names 'pink'" in saved
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["Strict"] == {"Blocks": {"0": {"AOSE": 0, "WJ": None}}}
+    assert [figures[row["name"]] for row in broken] == [{}] * 3
+    for cause in ("Missing: foggy_cityscapes:val", "names 'pink'", "do not fit", "holds other files", "metric 'WJ'"):
+        assert cause in saved("md")
+
+
+def test_a_stop_in_a_runs_last_step_ends_the_table(table, monkeypatch):
+    monkeypatch.setattr(Loop, "_validate", lambda _: signal.raise_signal(signal.SIGTERM))
+    assert main([*table(), "train.evaluations=1", "--seeds", "2"]) == 1
+    (run,) = Path("runs").iterdir()
+    assert (run / "weights.safetensors").exists()
+
+
+def test_another_pass_size_is_another_run_only_where_a_recipe_has_its_own():
+    usual = {training.folder for training in plan("eod_1", False)}
+    roomy = plan_table(load_table("eod_1"), Path(), Path("runs"), 1, False, ["runtime.images_per_pass=8"])
+    assert [training.experiment for training in roomy if training.folder not in usual] == ["opendet_voc"]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +175,12 @@ def test_mistakes_show_before_any_training(table, capsys, row, more, message):
     assert message in capsys.readouterr().err and not Path("runs").exists()
 
 
-def test_two_ranks_fill_a_table_and_print_it_once(table):
-    result = torchrun(2, "-m", "edet", *table(), "--json")
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["Strict"]["Blocks"]["0"]["AOSE"] == 0 and len(list(Path("runs").iterdir())) == 2
+def test_two_ranks_fill_a_table_that_only_the_first_has_the_folders_of(table):
+    Path("node.py").write_text(
+        "import os, sys; from edet.cli import main\n"
+        "sys.exit(main([*sys.argv[1:], '--runs', 'runs' + os.environ['RANK']]))"
+    )
+    result = torchrun(2, "node.py", *table(), "--json")
+    assert result.returncode == 0 and not Path("runs1").exists(), result.stderr
+    alone = edet.evaluate(next(Path("runs0").glob("tiny*")), table.data, overrides=[MANY])[table.data]
+    assert json.loads(result.stdout)["Strict"]["Blocks"]["0"]["recall_U"] == alone["recall_U"] > 0

@@ -27,7 +27,7 @@ def read_checked(catalog: Catalog, specs: Sequence[str], skip_missing: bool = Fa
     """All ranks get the same splits or the same error, even if only one node lacks the files."""
     splits, sound = [], set[str]()
     for spec in specs:
-        if absence := next(filter(None, distributed.gather_objects(first_gap(catalog, spec))), None):
+        if absence := first_gap(catalog, spec):
             if not skip_missing:
                 raise absence
             log.warning("Going on without %s", absence)
@@ -51,7 +51,11 @@ def describe(records: list[Record], classes: tuple[str, ...]) -> str:
 
 
 def first_gap(catalog: Catalog, spec: str) -> MissingDataError | None:
-    """What a split lacks, or None if it is whole."""
+    """What a split lacks on any rank, or None if it is whole."""
+    return next(filter(None, distributed.gather_objects(_own_gap(catalog, spec))), None)
+
+
+def _own_gap(catalog: Catalog, spec: str) -> MissingDataError | None:
     try:
         split = catalog.read(spec)
     except MissingDataError as error:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from edet.data.records import Record, Split
-from edet.errors import EdetError
+from edet.errors import EdetError, MissingDataError
 
 KINDS = (
     *("gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
@@ -27,6 +27,9 @@ def splits_of(part: str) -> tuple[str, ...]:
 
 
 def corrupted(clean: Split, split: str) -> Split:
+    if find_spec("imagecorruptions") is None:
+        advice = "Run `pip install '.[corruptions]'` in edet's folder."
+        raise MissingDataError(clean.name, "the library that corrupts images is not installed", advice)
     _, *chosen = split.split("-")
 
     def corrupt(record: Record) -> Record:
@@ -34,7 +37,7 @@ def corrupted(clean: Split, split: str) -> Split:
         seed = zlib.crc32(record.id.encode())  # so an image is the same in every run, and in any order
         kind, severity = chosen or (KINDS[seed % len(KINDS)], _SEVERITIES[seed // len(KINDS) % len(_SEVERITIES)])
         image = _Corrupted(record.image, kind, int(severity), seed)
-        return replace(record, image=image, origin=f"{record.origin} with {kind} {severity}")
+        return replace(record, image=image, origin=f"{record.origin} with {kind} {severity}", copy_of=record.scene)
 
     return replace(clean, records=list(map(corrupt, clean.records)))
 
@@ -47,9 +50,7 @@ class _Corrupted:
     seed: int
 
     def __call__(self) -> Image.Image:
-        if find_spec("imagecorruptions") is None:
-            raise EdetError("Corrupted images need an extra: run `pip install '.[corruptions]'` in edet's folder.")
-        # Here, as scoring result files needs neither, and both are slow to import.
+        # Here, as checking a configuration needs neither, and both are slow to import.
         from imagecorruptions import corrupt
 
         from edet.data.images import load_image

@@ -30,6 +30,7 @@ class Record:
     origin: str  # where the labels came from; unlike the id, it tells images apart across data sets
     areas: np.ndarray | None = None  # [G] COCO's mask areas, which decide what is small, medium and large
     kitti_rows: np.ndarray | None = None  # [M, 7] type, truncation, occlusion and box of every line of a KITTI label
+    copy_of: str = ""  # names the photograph, if other sets hold it too: fogged, corrupted or labelled anew
 
     @classmethod
     def of(
@@ -49,6 +50,10 @@ class Record:
         sizes = None if areas is None else np.array(areas, dtype=np.float64)
         crowds = none | np.array(crowd, dtype=bool)
         return cls(image_id, image, int(size[0]), int(size[1]), corners, numbers, none, crowds, origin, sizes)
+
+    @property
+    def scene(self) -> str:
+        return self.copy_of or self.origin
 
     @property
     def file(self) -> Path | None:

@@ -46,7 +46,8 @@ class Loop:
         self.monitor = Monitor(run.folder / "tensorboard", learner.steps_done, self.config.train.steps)
         self.unread: list[dict[str, Tensor]] = []  # each step's values, kept on the device until logged
 
-    def run_to_end(self) -> None:
+    def run_to_end(self) -> bool:
+        """Returns whether a request to stop came too late to cut the training short."""
         train, runtime = self.config.train, self.config.runtime
         evaluation_steps = {train.steps * (number + 1) // train.evaluations for number in range(train.evaluations)}
         with closing(self.monitor), logging_redirect_tqdm(), _stop_requests() as stop_requested:
@@ -76,6 +77,7 @@ class Loop:
                     raise StoppedError(
                         f"Stopped and saved at step {step} of {train.steps}. Run the same command to resume."
                     )
+        return any(distributed.gather_objects(stop_requested.is_set()))
 
     def _loader(self) -> DataLoader[list[Batch] | EdetError]:
         on_gpu, workers = self.learner.device.type == "cuda", self.config.runtime.workers

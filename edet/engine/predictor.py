@@ -101,14 +101,19 @@ def for_testing(trained: Config, overrides: Sequence[str]) -> Config:
 
 
 def predictor_of(
-    opened: Run | Published, device: str | torch.device, best: bool, overrides: Sequence[str]
+    opened: Run | Published,
+    device: str | torch.device,
+    best: bool,
+    overrides: Sequence[str],
+    weights: dict[str, torch.Tensor] | None = None,
 ) -> Predictor:
+    """Given the `weights`, it reads no file."""
     # The training machine's device and precision may not exist on this one; fp32 always does.
     precision = "fp32" if opened.config.runtime.precision == "fp32" else "auto"
     here = opened.config.overridden([f"runtime.device={device}", f"runtime.precision={precision}"])
     config = for_testing(here, overrides)
     where = choose_device(config.runtime.device)
-    weights = opened.load_weights(best)
+    weights = weights or opened.load_weights(best)
     with torch.random.fork_rng(devices=[]):  # initial weights are thrown away, so leave the caller's generator be
         model = config.model.build(opened.classes)
     try:

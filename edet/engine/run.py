@@ -91,20 +91,20 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return self._weights_path().exists()
+        return self.weights_path().exists()
 
     @property
     def has_best(self) -> bool:
-        return self._weights_path(best=True).exists()
+        return self.weights_path(best=True).exists()
 
     def save_weights(self, weights: dict[str, Tensor], best: bool = False) -> None:
-        with atomic(self._weights_path(best)) as scratch:
+        with atomic(self.weights_path(best)) as scratch:
             scratch.write_bytes(
                 safetensors.torch.save({key: value.cpu().contiguous() for key, value in weights.items()})
             )
 
     def load_weights(self, best: bool = False) -> dict[str, Tensor]:
-        path = self._weights_path(best)
+        path = self.weights_path(best)
         if not path.exists():
             cause = "no validation split was scored" if best else "training has not ended. Run its `edet train` again"
             raise EdetError(f"{self.folder} has no {path.name}: {cause}.")
@@ -128,5 +128,5 @@ class Run:
                 f"{path} is damaged or is no checkpoint. Restore it, or delete it to start again."
             ) from error
 
-    def _weights_path(self, best: bool = False) -> Path:
+    def weights_path(self, best: bool = False) -> Path:
         return self.folder / ("best.safetensors" if best else _WEIGHTS)

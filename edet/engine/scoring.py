@@ -69,8 +69,8 @@ def score(found: Predictions, score_floor: float | None = None, held_out: Predic
 
 
 def require_apart(held_out: Split, split: Split) -> None:
-    origins = {record.origin for record in held_out.records}
-    if shared := [record.id for record in split.records if record.origin in origins]:
+    scenes = {record.scene for record in held_out.records}
+    if shared := [record.id for record in split.records if record.scene in scenes]:
         raise EdetError(
             f"Thresholds cannot come from {held_out.name}: it shares {len(shared):,} images with {split.name}, "
             f"such as {shared[0]}."

@@ -1,11 +1,13 @@
 """Which runs and scorings a table needs."""
 
 import hashlib
+import logging
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from edet.config import Config, find_experiment, load_config, shipped_experiments
 from edet.data.catalog import parse_name
@@ -14,6 +16,10 @@ from edet.engine.run import Run
 from edet.engine.sources import with_architecture
 from edet.errors import EdetError
 from edet.report.table_files import Column, Row, Table
+
+log = logging.getLogger(__name__)
+
+State = Literal["to train", "to resume", "finished", "taken by something else"]
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,15 @@ class Training:
     def command(self) -> str:
         return shlex.join(["edet", "train", self.experiment, *self.overrides, "--out", str(self.folder)])
 
-    def state(self) -> str:
-        """Raises if the folder holds something else."""
-        if not Run.has_progress(self.folder):
-            Run(self.folder, self.config, ()).refuse_if_taken()
-            return "to train"
-        stored = Run.open(self.folder)
-        Run(self.folder, with_architecture(self.config, self.folder), stored.classes).refuse_if_taken()
-        return "finished" if stored.finished else "to resume"
+    def state(self) -> State:
+        try:
+            stored = Run.open(self.folder) if Run.has_progress(self.folder) else None
+            config = with_architecture(self.config, self.folder) if stored else self.config
+            Run(self.folder, config, stored.classes if stored else ()).refuse_if_taken()
+        except EdetError as error:
+            log.warning("%s", str(error).replace(" Choose another --out.", ""))
+            return "taken by something else"
+        return "to train" if stored is None else "finished" if stored.finished else "to resume"
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,8 @@ def plan_table(table: Table, home: Path, runs: Path, seeds: int, small: bool, ov
         for number, row in enumerate(table.rows):
             for column, experiment, train, test in _recipes(table, row, home, small):
                 learning = (*train, *(override for override in overrides if override not in machine))
-                folder = runs / _folder_name(experiment, learning, seed)
+                name = tagged(Path(experiment).stem, learning + _changed_pass(experiment, learning, machine))
+                folder = runs / (f"{name}-seed{seed}" if seed else name)
                 training = Training(experiment, (*learning, *machine, f"seed={seed}"), folder)
                 data = column.small if small and column.small else column.data
                 parse_name(data)  # this and the next line: a mistake shows before any training
@@ -97,11 +105,16 @@ def _recipes(
         yield column, experiment, train, (*column.test, *recipe.test)
 
 
-def _folder_name(experiment: str, overrides: tuple[str, ...], seed: int) -> str:
-    """That of a plain `edet train` where nothing is overridden, and the same in every table."""
-    parts = [Path(experiment).stem]
-    if overrides:
-        keys = (override.partition("=")[0].rpartition(".")[2] for override in overrides)
-        parts += [re.sub(r"\W", "", key) for key in keys][:2]
-        parts.append(hashlib.sha256(repr(overrides).encode()).hexdigest()[:6])
-    return "-".join(parts + [f"seed{seed}"] * (seed > 0))
+def _changed_pass(experiment: str, learning: tuple[str, ...], machine: tuple[str, ...]) -> tuple[str, ...]:
+    """A recipe that sets images_per_pass may have a loss or a batch norm that works within a pass."""
+    own, here = (load_config(experiment, learning + more).runtime for more in ((), machine))
+    changed = "images_per_pass" in own.model_fields_set and here.images_per_pass != own.images_per_pass
+    return (f"images_per_pass={here.images_per_pass}",) * changed
+
+
+def tagged(name: str, overrides: tuple[str, ...]) -> str:
+    """A file name: the bare one if nothing is overridden, and the same for the same overrides."""
+    if not overrides:
+        return name
+    keys = [re.sub(r"\W", "", override.partition("=")[0].rpartition(".")[2]) for override in overrides]
+    return "-".join([name, *keys[:2], hashlib.sha256(repr(overrides).encode()).hexdigest()[:6]])

@@ -23,7 +23,7 @@ from edet.engine.predictor import Predictor
 from edet.engine.run import Run
 from edet.engine.scoring import require_apart
 from edet.engine.sources import open_source, with_architecture
-from edet.errors import EdetError, suggest
+from edet.errors import EdetError, StoppedError, suggest
 from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
 from edet.report.tables import Scores
 
@@ -49,7 +49,7 @@ def train_and_test(
         config = distributed.value_of_main(with_architecture(config, folder) if distributed.is_main() else config)
         catalog, data = Catalog(), config.data
         classes, records = _read_training_data(catalog, data)
-        fitting = read_checked(catalog, data.fit if config.model.needs_fitting else ())
+        fitting = read_checked(catalog, config.data_to_fit)
         validation = read_checked(catalog, data.val, skip_missing=True)
         test = read_checked(catalog, data.test if testing else (), skip_missing=True)
         for held_out, split in product(fitting, test):
@@ -57,14 +57,17 @@ def train_and_test(
         run = Run(folder, config, classes)
         with run.claimed() if distributed.is_main() else nullcontext():
             learner = _start_or_resume(run, device)
+            stopping = False
             if learner.steps_done < config.train.steps:
-                Loop(run, learner, _stream(records, config), validation).run_to_end()
+                stopping = Loop(run, learner, _stream(records, config), validation).run_to_end()
             if distributed.is_main() and not run.finished:
                 if fitting:
                     fit_result(run, learner, fitting)
                 run.save_weights(learner.result.state_dict())
             log.info("Training has ended. The run is in %s", folder)
             predictor = Predictor(learner.result_to_score(), config, device)
+            if stopping:
+                raise StoppedError("Stopped before scoring. Run the same command to go on.")
             return folder, score_model(predictor, test, folder / "eval") if test else []
 
 

@@ -20,15 +20,13 @@ class Comparison:
     table: Table
     small: bool
     measured: list[dict[Column, dict[int, Metrics]]]  # for each row and column, each seed's metrics
+    overrides: tuple[str, ...] = ()  # of every run
     gaps: tuple[str, ...] = ()  # why figures are missing
 
     def figures(self) -> dict[str, dict[str, dict[int, Metrics]]]:
         """By row, column and seed."""
         return {
-            row.name: {
-                column.title: {seed: {key: metrics[key] for key in column.metrics} for seed, metrics in seeds.items()}
-                for column, seeds in columns.items()
-            }
+            row.name: {column.title: seeds for column, seeds in columns.items()}
             for row, columns in zip(self.table.rows, self.measured, strict=True)
         }
 
@@ -100,6 +98,8 @@ class Comparison:
         if self.small:
             splits = ", ".join(dict.fromkeys(str(column.small) for column, _ in self._cells()))
             notes.append(f"Ours are small recipes scored on {splits}, so they are not comparable with published ones.")
+        if self.overrides:
+            notes.append(f"Ours were run with {' '.join(self.overrides)}.")
         if any(len(seeds) > 1 for row in self.measured for seeds in row.values()):
             notes.append("± is the sample standard deviation over seeds.")
         return [*filter(None, notes), *self.gaps]

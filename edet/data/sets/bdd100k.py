@@ -1,6 +1,7 @@
 """BDD100K (Yu et al. 2020), from its 2020 labels or its 2018 ones, with Cityscapes' names for their common classes."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,4 +47,5 @@ def _record(frame: dict[str, Any], folder: Path, path: Path) -> Record:
             boxes.append((box["x1"], box["y1"], box["x2"] + 1, box["y2"] + 1))  # its corners are inclusive
             labels.append(_CLASSES.index(kind))
             crowd.append(bool(category in _DISTRACTORS or attributes.get("crowd") or attributes.get("ignored")))
-    return Record.of(stem, folder / f"{stem}.jpg", _SIZE, boxes, labels, f"{path} (image {stem})", crowd)
+    record = Record.of(stem, folder / f"{stem}.jpg", _SIZE, boxes, labels, f"{path} (image {stem})", crowd)
+    return replace(record, copy_of=str(record.image))

@@ -2,6 +2,7 @@
 
 import errno
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -54,4 +55,5 @@ def _read_record(folder: Path, ending: str, path: Path) -> Record:
             areas.append(np.count_nonzero(pixels[window] == value))
     stem = path.name.removesuffix(_MASK_ENDING)
     image = folder / path.parent.name / f"{stem}{ending}"
-    return Record.of(stem, image, pixels.shape[::-1], boxes, labels, f"{path} (image {image.name})", crowd, areas)
+    record = Record.of(stem, image, pixels.shape[::-1], boxes, labels, f"{path} (image {image.name})", crowd, areas)
+    return replace(record, copy_of=str(path))
