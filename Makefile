@@ -13,7 +13,7 @@ endif
 
 help:
 	@echo 'make install   set up .venv with edet and its development tools'
-	@echo 'make demo      train, score and draw an open-set detector on generated shapes'
+	@echo 'make demo      train an open-set detector on generated shapes, and write its report'
 	@echo 'make train EXP=eod_voc [GPUS=8] [OUT=RUN] [ARGS="key=value ..."]'
 	@echo 'make table T=eod_1 [SEEDS=3] [SMALL=1] [DRY=1] [GPUS=8] [ARGS="key=value ..."]'
 	@echo 'make test      run the tests'
@@ -30,6 +30,7 @@ $(INSTALLED): pyproject.toml
 
 demo: $(INSTALLED)
 	$(BIN)/edet train demo
+	$(BIN)/edet report runs/demo --out runs/demo/report.html
 
 # set -f: a list such as data.train=[voc2007:trainval] is not a file pattern.
 train: $(INSTALLED)

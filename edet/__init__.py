@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 from edet.errors import EdetError
 
 if TYPE_CHECKING:
+    from edet.engine.calibrating import calibrate
     from edet.engine.evaluation import evaluate
     from edet.engine.predictor import load
     from edet.engine.training import train
     from edet.structures import Detections
 
-__all__ = ["Detections", "EdetError", "evaluate", "load", "train"]
+__all__ = ["Detections", "EdetError", "calibrate", "evaluate", "load", "train"]
 
 # Imported on first use, so that `edet --help` and `import edet.evidential` stay light.
 _HOMES = {
     "Detections": "edet.structures",
+    "calibrate": "edet.engine.calibrating",
     "evaluate": "edet.engine.evaluation",
     "load": "edet.engine.predictor",
     "train": "edet.engine.training",

@@ -43,7 +43,11 @@ def _parser() -> argparse.ArgumentParser:
     show = commands.add_parser("show", help="print an experiment's resolved configuration")
     train = commands.add_parser("train", help="train an experiment, or resume it")
     for command, action in ((show, _show), (train, _train)):
-        command.add_argument("experiment", metavar="EXP", help="a shipped name or a YAML file")
+        command.add_argument(
+            "experiment",
+            metavar="EXP",
+            help="a shipped name, a YAML file, or your data as yolo:PATH (or coco, voc, kitti)",
+        )
         _add_overrides(command, "such as train.steps=100")
         command.set_defaults(command=action)
     train.add_argument("--out", metavar="RUN", help="the run folder (default: runs/EXP)")
@@ -61,6 +65,34 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--min-score", type=_score, metavar="S", help="default: list all, and draw the best")
     _add_model_arguments(predict)
     predict.set_defaults(command=_predict)
+
+    calibrate = commands.add_parser("calibrate", help="fit unknown flags, scores and box intervals to held-out images")
+    calibrate.add_argument("run", metavar="RUN", help="a run folder, which keeps the fit")
+    calibrate.add_argument("--data", nargs="+", metavar="NAME:SPLIT", help="default: the run's validation splits")
+    calibrate.add_argument(
+        "--flag-rate",
+        type=float,
+        metavar="R",
+        help="the share of known objects to call unknown (default: 0.05, or 0 for a model that never says unknown)",
+    )
+    calibrate.add_argument("--scores", choices=("isotonic", "platt", "raw"), help="default: isotonic")
+    calibrate.add_argument("--intervals", choices=("spread", "size"), help="what they scale with (default: spread)")
+    _add_model_arguments(calibrate, raw=False)
+    calibrate.set_defaults(command=_calibrate)
+
+    report = commands.add_parser("report", help="write one HTML page on how far runs can be trusted")
+    report.add_argument("runs", nargs="+", metavar="RUN", help=_RUN_HELP)
+    report.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html")
+    report.add_argument("--data", metavar="NAME:SPLIT", help="default: a test split of the first run")
+    _add_model_arguments(report)
+    report.set_defaults(command=_report)
+
+    export = commands.add_parser("export", help="write a run as one ONNX file, calibration included")
+    export.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    export.add_argument("--out", type=Path, default=Path("model.onnx"), metavar="FILE", help="default: model.onnx")
+    export.add_argument("--level", type=float, default=0.9, metavar="P", help="of the box intervals (default: 0.9)")
+    _add_model_arguments(export, device=False)
+    export.set_defaults(command=_export)
 
     table = commands.add_parser("table", help="train, score and print a table beside its published figures")
     table.add_argument("table", metavar="TABLE", help="a shipped name, such as eod_1, or a YAML file")
@@ -92,9 +124,12 @@ def _add_overrides(parser: argparse.ArgumentParser, help_text: str) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=help_text)
 
 
-def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
+def _add_model_arguments(parser: argparse.ArgumentParser, device: bool = True, raw: bool = True) -> None:
+    if device:
+        parser.add_argument("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--best", action="store_true", help="use the best weights on validation, not the final ones")
+    if raw:
+        parser.add_argument("--raw", action="store_true", help="leave out the run's calibration")
 
 
 def _add_scoring_arguments(parser: argparse.ArgumentParser, run_help: str) -> None:
@@ -197,7 +232,7 @@ def _scores(args: argparse.Namespace) -> "list[Scores]":
     from edet.engine.evaluation import score_run
 
     keep_freed_memory()
-    return score_run(args.run, args.data, args.device, args.best, args.overrides, args.thresholds_from)
+    return score_run(args.run, args.data, args.device, args.best, args.overrides, args.thresholds_from, args.raw)
 
 
 def _print_scores(all_scores: "list[Scores]", as_json: bool, epilogue: str = "") -> None:
@@ -236,7 +271,31 @@ def _predict(args: argparse.Namespace) -> None:
     from edet.engine.predictor import load
 
     keep_freed_memory()
-    predict_files(load(args.run, args.device, args.best), args.images, args.out, args.min_score)
+    predict_files(load(args.run, args.device, args.best, raw=args.raw), args.images, args.out, args.min_score)
+
+
+def _calibrate(args: argparse.Namespace) -> None:
+    from edet.engine.calibrating import calibrate
+
+    keep_freed_memory()
+    calibrate(args.run, args.data, args.flag_rate, args.scores, args.intervals, args.device, args.best)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from edet.engine.reporting import write_report
+
+    keep_freed_memory()
+    write_report(args.runs, args.out, args.data, args.device, args.best, args.raw)
+
+
+def _export(args: argparse.Namespace) -> None:
+    from edet.engine.predictor import load
+
+    try:
+        from edet.engine.export import export
+    except ModuleNotFoundError as error:
+        raise EdetError(f"Exporting needs {error.name}. Install edet's onnx extra: pip install '.[onnx]'") from error
+    export(load(args.run, "cpu", args.best, raw=args.raw), args.out, args.level)
 
 
 def _table(args: argparse.Namespace) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -16,7 +16,9 @@ from pydantic import (
     model_validator,
 )
 
+from edet.calibration.fitted import CalibrationConfig
 from edet.data.catalog import parse_name
+from edet.data.own import PARTS, parse_own
 from edet.data.transforms import InputConfig
 from edet.errors import EdetError, suggest
 from edet.models.detector import DetectorConfig
@@ -34,6 +36,8 @@ DETECTORS: dict[str, type[DetectorConfig]] = {
     "deformable_detr": DeformableDetrConfig,
     "rt_detr": RtDetrConfig,
 }
+_OWN_DATA_BASE = "eod_plus_voc_small"
+_OWN_DATA = {"description": f"The recipe of {_OWN_DATA_BASE}, calibrated", "calibration": {"after_training": True}}
 
 
 class DataConfig(Settings):
@@ -41,12 +45,14 @@ class DataConfig(Settings):
     val: tuple[str, ...] = ()  # scored during training; the first picks the best weights
     test: tuple[str, ...] = ()  # scored once, at the end
     fit: tuple[str, ...] = ()  # with unknown objects labelled, for a method that fits on them after training
-    unknown: tuple[str, ...] = ()  # classes of the training data to hold out as unknown
+    unknown: tuple[
+        Annotated[str, Field(coerce_numbers_to_str=True)], ...
+    ] = ()  # classes of the training data to hold out as unknown
 
     @field_validator("train", "val", "test", "fit", "unknown", mode="before")
     @classmethod
     def _one_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+        return [value] if isinstance(value, str | int) else value
 
     @field_validator("train", "val", "test", "fit")
     @classmethod
@@ -88,6 +94,7 @@ class Config(Settings):
     data: DataConfig
     input: InputConfig = InputConfig()
     train: TrainConfig = TrainConfig()
+    calibration: CalibrationConfig = CalibrationConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 
     @field_validator("model", mode="before")
@@ -142,9 +149,13 @@ class Config(Settings):
     def overridden(self, overrides: Sequence[str]) -> "Config":
         return _validate(self.model_dump(mode="json"), overrides, "the overrides")
 
+    def flattened(self) -> dict[str, Any]:
+        """Every value, by its dotted key."""
+        return dict(_flatten(self.model_dump(mode="json")))
+
     def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
         """For each dotted key that differs, this configuration's value and the other's."""
-        ours, theirs = (dict(_flatten(config.model_dump(mode="json"))) for config in (self, other))
+        ours, theirs = self.flattened(), other.flattened()
         return {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)}
 
 
@@ -157,7 +168,15 @@ def find_experiment(name: str, folder: Path) -> Path:
 
 
 def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`experiment` is a shipped name or the path of a YAML file."""
+    """`experiment` is a shipped name or the path of a YAML file. For `FORMAT:PATH` it is the recipe for own data."""
+    if own := parse_own(str(experiment)):
+        if own.part:
+            raise EdetError(
+                f"Give the whole data set, without #{own.part}. data.train, data.val and data.test choose parts."
+            )
+        data = {part: [f"{own.format}:{own.path.absolute()}#{part}"] for part in PARTS}
+        values = _merge(load_config(_OWN_DATA_BASE).model_dump(mode="json", exclude_unset=True), _OWN_DATA)
+        return _validate(_merge(values, {"data": data}), overrides, str(experiment))
     path = find_experiment(str(experiment), Path())
     values = read_yaml(path)
     if "base" in values:

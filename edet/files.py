@@ -1,11 +1,18 @@
 """Reading the user's text files, and writing files so that a crash leaves the old or the new one."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
 
 from edet.errors import EdetError
+
+Row = TypeVar("Row")
+
+_LONGEST_NAME = 230  # leaves room for a suffix within the usual 255 bytes
 
 
 def read_text(path: Path) -> str:
@@ -13,6 +20,17 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise EdetError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+
+
+def parse_lines(path: Path, parse: Callable[[list[str]], Row]) -> list[Row]:
+    """`parse` takes the words of each line that has any. Its ValueError becomes an error that names the line."""
+    rows = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        try:
+            rows += [parse(line.split())] if line.strip() else []
+        except ValueError as error:
+            raise EdetError(f"{path}, line {number}: {error}") from error
+    return rows
 
 
 @contextmanager
@@ -24,6 +42,20 @@ def blamed_on(path: Path, kind: str) -> Iterator[None]:
         raise EdetError(f"{path} is not a valid {kind}: the key {error} is missing") from error
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise EdetError(f"{path} is not a valid {kind}: {error}") from error
+
+
+def require_suffix(out: Path, suffix: str) -> None:
+    """So that a slip cannot overwrite weights or labels."""
+    if out.suffix.lower() != suffix or out.is_dir():
+        raise EdetError(f"--out must name a file that ends in {suffix}, not {out}.")
+
+
+def file_name(text: str, safe: str = "") -> str:
+    """One file's name for any text: escaped as in a URL, and if too long, its end after a hash of it all."""
+    name = quote(text, safe)
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{hashlib.sha256(name.encode()).hexdigest()[:12]}-{name[-_LONGEST_NAME // 2 :]}"
 
 
 @contextmanager

@@ -76,15 +76,16 @@ def find_yaml(name: str, folder: Path, choices: dict[str, Path], kind: str) -> P
     raise EdetError(f"'{name}' is neither a YAML file nor a shipped {kind}. {suggest(name, choices)}")
 
 
-def parse_yaml(text: str, origin: str) -> Any:
+def parse_yaml(text: str, origin: str, as_text: bool = False) -> Any:
+    """`as_text` leaves every value a string. Neither loader builds objects or runs code."""
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, yaml.BaseLoader if as_text else yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise EdetError(f"{origin} is not valid YAML: {error}") from error
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    values = parse_yaml(read_text(path), str(path))
+def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
+    values = parse_yaml(read_text(path), str(path), as_text)
     if not isinstance(values, dict):
         raise EdetError(f"{path} must hold `key: value` lines.")
     return values

@@ -1,9 +1,10 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import write_coco, write_experiment
+from helpers import TINY, write_coco, write_experiment, write_yolo
 from hypothesis import settings
 
 import edet
@@ -46,3 +47,18 @@ def experiment(tmp_path_factory):
 def run(experiment, tmp_path_factory):
     """A finished run. Tests that change it work on a copy."""
     return edet.train(experiment, out=tmp_path_factory.mktemp("runs") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def own_run(tmp_path_factory):
+    """A run that has learnt something, from a YOLO folder with one class held out, and is calibrated."""
+    folder = tmp_path_factory.mktemp("own")
+    write_yolo(folder / "blocks", 300)
+    (folder / "blocks/classes.txt").write_text("<b>red</b>\n$green_緑$\nblue\n", encoding="utf-8")
+    overrides = [
+        *(f"{key}={json.dumps(TINY[key])}" for key in ("model", "input")),
+        "model={backbone: {frozen_norms: false, frozen_stride: 0}, head: {kl_threshold: 1000}}",
+        "train={steps: 100, batch_size: 4, optimizer: adamw, learning_rate: 0.004}",
+        *("data.unknown=blue", "runtime={device: cpu, precision: fp32}"),
+    ]
+    return edet.train(f"yolo:{folder / 'blocks'}", overrides, folder / "run")

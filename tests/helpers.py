@@ -43,6 +43,7 @@ _TINY_DETR = {
     **{"encoder_layers": 1, "decoder_layers": 2, "queries": 8},
 }
 _TINY_DEFORMABLE = {**_TINY_DETR, "detector": "deformable_detr", "levels": 3, "points": 2}
+EVIDENTIAL = {"head": {"name": "beta"}, "box_head": {"name": "nig"}}
 DETRS = {
     "detr": {**_TINY_DETR, "detector": "detr"},
     "deformable": _TINY_DEFORMABLE,
@@ -179,3 +180,22 @@ def write_kitti(root, split, frames, images=True):
             noise(130 + number, 60, number).save(folder / f"training/image_2/{frame}.{'jpg' if number % 2 else 'png'}")
     (folder / f"ImageSets/{split}.txt").write_text("\n".join(frames))
     return folder
+
+
+def write_yolo(folder, count, part="", seed=0):
+    """`write_coco`'s images in YOLO's layout, without class names. Returns the COCO file's content."""
+    write_coco(folder / "images" / part, count, seed=seed)
+    labels = folder / "images" / part / "labels.json"
+    content = json.loads(labels.read_text())
+    labels.unlink()
+    (folder / "labels" / part).mkdir(parents=True, exist_ok=True)
+    for image in content["images"]:
+        lines = [
+            f"{(1, 23, 56).index(item['category_id'])} {(x + w / 2) / image['width']} {(y + h / 2) / image['height']} "
+            f"{w / image['width']} {h / image['height']}\n"
+            for item in content["annotations"]
+            for x, y, w, h in [item["bbox"]]
+            if item["image_id"] == image["id"]
+        ]
+        (folder / "labels" / part / f"{image['id']}.txt").write_text("".join(lines))
+    return content

@@ -7,18 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import DETRS, TINY, batch_of, torchrun, write_coco
+from helpers import DETRS, EVIDENTIAL, TINY, batch_of, torchrun, write_coco
 
 import edet
 from edet.config import Config
 from edet.engine.run import Run
 
-ORIGINAL, EVIDENTIAL = {}, {"head": {"name": "beta"}, "box_head": {"name": "nig"}}
 MODELS = {
     "rcnn-cosine": {**TINY["model"], "head": {"name": "softmax"}},
     "rcnn-linear": {**TINY["model"], "head": {"name": "softmax", "cosine_scale": None}},
-    "rcnn-dirichlet": TINY["model"],
-    **{f"{kind}-original": {**model, **ORIGINAL} for kind, model in DETRS.items()},
+    "rcnn-dirichlet": {**TINY["model"], "box_head": {"name": "nig"}},
+    **{f"{kind}-original": model for kind, model in DETRS.items()},
     **{f"{kind}-evidential": {**model, **EVIDENTIAL} for kind, model in DETRS.items()},
 }
 # Any head fits any DETR.

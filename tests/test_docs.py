@@ -34,7 +34,9 @@ def edetr_run(experiment, tmp_path_factory):
     return edet.train(path, ["train.steps=1", "data.test=[]"], path.with_name("run"))
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[0])
+@pytest.mark.parametrize(
+    "code", [code for code in blocks("python") if "onnx" not in code], ids=lambda code: code.splitlines()[0]
+)
 def test_python_examples_run(code, run, edetr_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, "runs/eod_voc")

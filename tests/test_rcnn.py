@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import batch_of, labelled_rois, random_boxes
+from helpers import TINY, batch_of, labelled_rois, random_boxes
 from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.models.detection._utils import BoxCoder, Matcher
@@ -19,6 +19,7 @@ from edet.errors import EdetError
 from edet.evidential import cross_entropy_risk, kl_regularizer, squared_error_risk
 from edet.models.backbone import Backbone, BackboneConfig
 from edet.models.rcnn.contrastive import ContrastiveConfig, ContrastiveLearner, MemoryBank
+from edet.models.rcnn.faster_rcnn import FasterRcnnConfig
 from edet.models.rcnn.fpn import FeaturePyramid
 from edet.models.rcnn.heads import parse_head_config
 from edet.models.rcnn.postprocess import PostprocessConfig, select_detections
@@ -205,9 +206,10 @@ def algorithm_one(evidence, boxes, postprocess=None, **thresholds):
     head.classifier.layer = torch.nn.Identity()
     scores = head.score(torch.tensor([evidence]).log())
     usable = torch.ones(1, len(boxes), dtype=torch.bool)
-    return select_detections(
+    found, reported = select_detections(
         torch.tensor([boxes]).float(), usable, scores, postprocess or PostprocessConfig(), ("cat", "dog")
-    )[0]
+    )
+    return found.unbind()[0][reported[0]]
 
 
 def test_algorithm_one_in_every_branch():
@@ -249,3 +251,17 @@ def test_unknown_scores_keep_the_authors_order():
     alpha = logits.double().exp() + 1
     authors = (15 * 3 / alpha.sum(-1) + alpha[..., :2].amax(-1) / alpha.sum(-1)) / 2
     assert torch.equal(head.score(logits).unknown.argsort(), authors.argsort())
+
+
+def test_the_box_spread_leaves_every_other_gradient_as_it_was():
+    def gradients(box_head):
+        torch.manual_seed(0)
+        model = FasterRcnnConfig(**TINY["model"], box_head={"name": box_head}).build(("a", "b"))
+        for parameter in model.spread.parameters() if model.spread else ():
+            torch.nn.init.normal_(parameter, std=0.1)
+        sum(model.loss(batch_of([[[5, 5, 30, 40]]], [[1]]), 0.5).values()).backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+    plain, spread = gradients("point"), gradients("nig")
+    assert spread.pop("spread.layer.weight").any() and spread.pop("spread.layer.bias").any()
+    torch.testing.assert_close(spread, plain, atol=0, rtol=0)

@@ -8,8 +8,9 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from edet.data import coco, kitti, sets, shapes, voc, voc_coco
+from edet.data import coco, kitti, own, sets, shapes, voc, voc_coco
 from edet.data.domains import VIEWS, in_view
+from edet.data.own.parts import Parts, assign_parts, select_part
 from edet.data.records import Split
 from edet.errors import EdetError, MissingDataError, suggest
 
@@ -33,12 +34,14 @@ def without_view(spec: str) -> str:
 
 def parse_name(spec: str) -> tuple[str, str]:
     name, _, split = without_view(spec).partition(":")
+    if is_own(spec):
+        return name, split
     if name not in set_names():
-        raise EdetError(f"There is no data set named '{name}'. {suggest(name, set_names())}")
+        raise EdetError(f"There is no data set named '{name}'. {suggest(name, {*set_names(), *own.FORMATS})}")
     if not split:
         raise EdetError(f"'{spec}' names no split. Write NAME:SPLIT, such as voc2007:test.")
     module = reader_of(name)
-    if "@" in split and (module or name == "coco") and not is_own_file(split):
+    if "@" in split and (module or name == "coco"):
         raise EdetError(f"'{spec}' names no known view. {suggest(split.rpartition('@')[2], VIEWS)}")
     splits = module.SPLITS if module else shapes.SPLIT_SIZES if name == "shapes" else (split,)
     if split not in splits:
@@ -48,11 +51,11 @@ def parse_name(spec: str) -> tuple[str, str]:
 
 def reader_of(name: str) -> ModuleType | None:
     """None for a set that edet can download or generate."""
-    return None if name in _PUBLIC else import_module(f"{sets.__name__}.{name}")
+    return None if name in _PUBLIC + own.FORMATS else import_module(f"{sets.__name__}.{name}")
 
 
-def is_own_file(split: str) -> bool:
-    return without_view(split).lower().endswith(".json")
+def is_own(spec: str) -> bool:
+    return own.parse_own(without_view(spec)) is not None
 
 
 def missing_data(spec: str, what: str) -> MissingDataError:
@@ -61,7 +64,7 @@ def missing_data(spec: str, what: str) -> MissingDataError:
         how = module.HOW_TO_GET.format(root=data_root())
         return MissingDataError(spec, what, f"{how} Or set EDET_DATA to the folder that holds it.")
     advice = f"Run `edet data download {spec}`, or set EDET_DATA (now {data_root()}) to the folder that holds it."
-    return MissingDataError(spec, what, "" if is_own_file(spec) else advice)
+    return MissingDataError(spec, what, "" if is_own(spec) else advice)
 
 
 class Catalog:
@@ -70,6 +73,7 @@ class Catalog:
     def __init__(self) -> None:
         self.root = data_root()
         self._splits: dict[str, Split] = {}
+        self._own: dict[own.OwnData, tuple[Split, Parts]] = {}
 
     def read(self, spec: str) -> Split:
         """Reads the labels only; images are not touched."""
@@ -85,12 +89,12 @@ class Catalog:
         return self._splits[spec]
 
     def _read(self, spec: str, name: str, split: str) -> Split:
+        if data := own.parse_own(spec):
+            return self._read_own(spec, data)
         if module := reader_of(name):
             return module.read_split(spec, split, self.root)
         if name == "shapes":
             return shapes.read_split(spec, split)
-        if name == "coco" and is_own_file(split):
-            return coco.read_split(spec, Path(split).expanduser())
         if name == "coco":
             return coco.read_split(spec, *coco.files_of(self.root, split))
         if name == "kitti":
@@ -99,6 +103,17 @@ class Catalog:
             read_coco = partial(self._read_once, "coco")
             return voc_coco.read_split(spec, self.id_list(name, split), self.voc_folder("voc2007"), read_coco)
         return voc.read_split(spec, self.voc_folder(name), self.id_list(name, split), name == "voc2007")
+
+    def _read_own(self, spec: str, data: own.OwnData) -> Split:
+        if (whole := data._replace(part=None)) not in self._own:
+            data.path.stat()  # a missing one is named as such
+            self._own[whole] = import_module(f"{own.__name__}.{data.format}").read(
+                spec.removesuffix(f"#{data.part}"), data.path
+            )
+        split, given = self._own[whole]
+        if data.part is None:
+            return replace(split, name=spec)
+        return select_part(split, assign_parts(split, given), spec, data.part)
 
     def voc_folder(self, name: str) -> Path:
         return self.root / "VOCdevkit" / name.upper()

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from edet import distributed
-from edet.data.catalog import Catalog, is_own_file, missing_data
+from edet.data.catalog import Catalog, is_own, missing_data
 from edet.data.images import upright_size
 from edet.data.records import Record, Split
 from edet.errors import EdetError, MissingDataError
@@ -66,7 +66,7 @@ def _own_gap(catalog: Catalog, spec: str) -> MissingDataError | None:
 
 
 def _sized(record: Record) -> Record:
-    if record.width or not isinstance(record.image, Path):
+    if (record.width and record.height) or not isinstance(record.image, Path):
         return record
     width, height = upright_size(record.image, verify=False)
     return replace(record, width=width, height=height)
@@ -75,7 +75,7 @@ def _sized(record: Record) -> Record:
 def _check_records(split: Split) -> None:
     """Raises unless every image decodes to its labelled size, and every box makes sense. Ranks share the work."""
     # Published COCO has a few boxes with no area, which users cannot fix; training leaves those out.
-    allow_empty = split.name.startswith(("coco:", "coco_c:")) and not is_own_file(split.name)
+    allow_empty = split.name.startswith(("coco:", "coco_c:")) and not is_own(split.name)
     share = split.records[distributed.rank() :: distributed.world_size()]
     with ThreadPoolExecutor(_THREADS) as pool:
         checked = pool.map(lambda record: _image_fault(record) or _box_fault(record, allow_empty), share)

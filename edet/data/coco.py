@@ -24,6 +24,14 @@ def read_split(name: str, path: Path, image_folder: Path | None = None) -> Split
         # Masks are most of train2017's 450 MB; dropping them while parsing saves gigabytes.
         content = json.loads(read_text(path), object_hook=_without_masks)
         categories = sorted(content["categories"], key=lambda category: category["id"])
+        # Roboflow adds a parent category with no objects, named after the project and so often after a class.
+        used, names = (
+            {item["category_id"] for item in content.get("annotations", [])},
+            Counter(c["name"] for c in categories),
+        )
+        categories = [
+            c for c in categories if c["id"] in used or names[c["name"]] == 1 or c.get("supercategory") != "none"
+        ]
         if not content["images"]:
             raise ValueError("it lists no images")
         for what, values in {

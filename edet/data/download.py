@@ -21,7 +21,7 @@ from torchvision.datasets.voc import DATASET_YEAR_DICT
 from tqdm import tqdm
 
 from edet.data import voc, voc_coco
-from edet.data.catalog import Catalog, parse_name, reader_of, set_names, without_view
+from edet.data.catalog import Catalog, is_own, parse_name, reader_of, set_names, without_view
 from edet.data.checks import first_gap
 from edet.data.coco import files_of
 from edet.errors import EdetError, MissingDataError
@@ -113,7 +113,7 @@ def download(names: Iterable[str]) -> None:
 
 def _require_public(catalog: Catalog, spec: str, gap: MissingDataError) -> None:
     name, split = parse_name(spec)
-    if reader_of(name):
+    if reader_of(name) or is_own(spec):
         raise gap
     if name == "coco":
         public = split in voc_coco.COCO_PARTS

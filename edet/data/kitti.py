@@ -7,8 +7,8 @@ import numpy as np
 
 from edet.data.records import Record, Split
 from edet.data.voc import read_ids
-from edet.errors import EdetError, suggest
-from edet.files import read_text
+from edet.errors import suggest
+from edet.files import parse_lines
 from edet.metrics.kitti import CLASSES, TYPES
 
 LABEL_COLUMNS = 15
@@ -35,20 +35,16 @@ def read_split(name: str, folder: Path, id_list: Path) -> Split:
 
 def read_rows(path: Path, scored: bool) -> np.ndarray:
     """[M, 8]: each line's index into `TYPES`, truncation, occlusion, four corners, and score if `scored`."""
-    rows = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        if not (words := line.split()):
-            continue
-        try:
-            if len(words) != LABEL_COLUMNS + scored:
-                what = "result (a label and a score)" if scored else "label"
-                raise ValueError(f"a KITTI {what} has {LABEL_COLUMNS + scored} columns, not {len(words)}")
-            if (kind := _TYPE_NUMBERS.get(words[0].casefold())) is None:
-                raise ValueError(f"'{words[0][:50]}' is not a KITTI type. {suggest(words[0][:50], TYPES)}")
-            row = (kind, *map(float, (*words[1:3], *words[4:8], words[-1] if scored else 0)))
-            if not math.isfinite(sum(row)) or row[5] < row[3] or row[6] < row[4]:
-                raise ValueError("the numbers must be finite, and the box left, top, right, bottom")
-        except ValueError as error:
-            raise EdetError(f"{path}, line {number}: {error}") from error
-        rows.append(row)
-    return np.array(rows, dtype=np.float64).reshape(-1, 8)
+
+    def parse(words: list[str]) -> tuple[float, ...]:
+        if len(words) != LABEL_COLUMNS + scored:
+            what = "result (a label and a score)" if scored else "label"
+            raise ValueError(f"a KITTI {what} has {LABEL_COLUMNS + scored} columns, not {len(words)}")
+        if (kind := _TYPE_NUMBERS.get(words[0].casefold())) is None:
+            raise ValueError(f"'{words[0][:50]}' is not a KITTI type. {suggest(words[0][:50], TYPES)}")
+        row = (kind, *map(float, (*words[1:3], *words[4:8], words[-1] if scored else 0)))
+        if not math.isfinite(sum(row)) or row[5] < row[3] or row[6] < row[4]:
+            raise ValueError("the numbers must be finite, and the box left, top, right, bottom")
+        return row
+
+    return np.array(parse_lines(path, parse), dtype=np.float64).reshape(-1, 8)

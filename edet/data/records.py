@@ -84,6 +84,10 @@ class Split:
     def absent_images(self) -> list[Path]:
         return [file for record in self.records if (file := record.file) and not file.is_file()]
 
+    def labels_among(self, classes: tuple[str, ...]) -> np.ndarray:
+        """bool [classes]: which of them it has labels for. A detection of any other can be neither right nor wrong."""
+        return relabelling(classes, self.classes)[:-1] != UNKNOWN
+
     def with_classes(self, classes: tuple[str, ...]) -> Self:
         """Relabels by name. Objects of any class outside `classes` become unknown."""
         table = relabelling(self.classes, classes)
@@ -114,6 +118,14 @@ def _inside_image(record: Record) -> Record:
     columns = {"boxes": boxes, "areas": sides.prod(1) if record.areas is None else record.areas}
     columns |= {key: getattr(record, key) for key in ("labels", "difficult", "crowd")}
     return replace(record, **{key: column[(sides > 0).all(1)] for key, column in columns.items()})
+
+
+def merged_classes(splits: Sequence[Split]) -> tuple[str, ...]:
+    """The first split's, and then those that the others add."""
+    classes = splits[0].classes
+    for split in splits[1:]:
+        classes += tuple(name for name in split.classes if find_class(name, classes) == UNKNOWN)
+    return classes
 
 
 def relabelling(old: tuple[str, ...], new: tuple[str, ...]) -> np.ndarray:

@@ -27,10 +27,15 @@ class InputConfig(Settings):
     flip: Fraction = 0.5
     bucket: PositiveInt = 160  # batches are padded to multiples of this
 
+    @property
+    def long_side_nudge(self) -> float:
+        """What is added to the long side before it is cut to a whole number."""
+        return 1e-6 if self.round_down else 0.5
+
     def resized(self, height: int, width: int, short_side: int) -> Size:
         shape = (height, width) if self.aspect_ratio is None else (1, self.aspect_ratio)
         scale = min(short_side / min(shape), self.max_long_side / max(shape))
-        nudges = [1e-6 if self.round_down and side > min(shape) else 0.5 for side in shape]
+        nudges = [self.long_side_nudge if side > min(shape) else 0.5 for side in shape]
         return max(1, int(shape[0] * scale + nudges[0])), max(1, int(shape[1] * scale + nudges[1]))
 
     def canvas(self, sizes: list[Size]) -> Size:

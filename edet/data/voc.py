@@ -38,23 +38,39 @@ def files_of(folder: Path, image_id: str) -> tuple[Path, Path]:
 
 
 def read_record(folder: Path, image_id: str) -> Record:
-    path, image = files_of(folder, image_id)
+    record, names = read_labels(*files_of(folder, image_id), image_id)
+    for row, name in enumerate(names):
+        record.labels[row] = find_class(name, CLASSES)
+        if record.labels[row] == UNKNOWN:
+            raise EdetError(
+                f"{record.origin} is not a valid VOC label file: '{name}' is not a VOC class. {suggest(name, CLASSES)}"
+            )
+    return record
+
+
+def read_labels(path: Path, image: Path, image_id: str) -> tuple[Record, tuple[str, ...]]:
+    """With its objects' class names, for the caller to turn into labels."""
     try:
         root = ElementTree.parse(path).getroot()
+        if root.tag != "annotation":
+            raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
         objects = root.findall("object")  # direct children only, here and below: a <part> is not an object
+        names = tuple(item.findtext("name", "").strip() for item in objects)
+        if "" in names:
+            raise ValueError("an object has no <name>")
         corners = [[_number(item, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")] for item in objects]
         return Record(
             id=image_id,
             image=image,
-            width=int(_number(root, "size/width")),
-            height=int(_number(root, "size/height")),
+            width=int(float(root.findtext("size/width") or 0)),
+            height=int(float(root.findtext("size/height") or 0)),
             boxes=np.array(corners).reshape(-1, 4) - (1, 1, 0, 0),  # VOC counts from 1, and inclusively
-            labels=np.array([_label(item.findtext("name", "")) for item in objects], dtype=np.int64),
-            difficult=np.array([int(item.findtext("difficult", "").strip() or 0) for item in objects], dtype=bool),
+            labels=np.full(len(objects), UNKNOWN),
+            difficult=np.array([_is_difficult(item) for item in objects], dtype=bool),
             crowd=np.zeros(len(objects), dtype=bool),
             origin=str(path),
-        )
-    except (ElementTree.ParseError, ValueError) as error:
+        ), names
+    except (ElementTree.ParseError, OverflowError, ValueError) as error:
         raise EdetError(f"{path} is not a valid VOC label file: {error}") from error
 
 
@@ -65,8 +81,5 @@ def _number(element: ElementTree.Element, tag: str) -> float:
     return float(text)
 
 
-def _label(name: str) -> int:
-    label = find_class(name, CLASSES)
-    if label == UNKNOWN:
-        raise ValueError(f"'{name}' is not a VOC class. {suggest(name, CLASSES)}")
-    return label
+def _is_difficult(item: ElementTree.Element) -> bool:
+    return item.findtext("difficult", "").strip().lower() in ("1", "true")

@@ -4,10 +4,8 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import quote
 
 import numpy as np
-import torch
 
 from edet import distributed
 from edet.data.catalog import Catalog
@@ -16,15 +14,16 @@ from edet.data.images import load_image
 from edet.data.records import Record, Split
 from edet.engine.devices import process_group
 from edet.engine.predictor import Predictor, predictor_of
-from edet.engine.scoring import Predictions, image_numbers, require_apart, save_results, score
+from edet.engine.run import results_folder
+from edet.engine.scoring import Predictions, require_apart, save_results, score
 from edet.engine.sources import open_source
 from edet.errors import EdetError
-from edet.files import write_text
-from edet.metrics.boxes import Metrics, Results
+from edet.files import file_name, write_text
+from edet.metrics.boxes import Metrics
 from edet.progress import progress_bar
 from edet.report.drawing import draw_detections
 from edet.report.tables import Scores
-from edet.structures import INTERVAL_LEVEL, Detections
+from edet.structures import Detections, as_results
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +37,15 @@ def evaluate(
     best: bool = False,
     overrides: Sequence[str] = (),
     thresholds_from: str | None = None,
+    raw: bool = False,
 ) -> dict[str, Metrics]:
     """`{"NAME:SPLIT": {metric: value}}` for `data`, which defaults to the run's test splits.
 
     `thresholds_from` is a split of other images, on which LaECE, LaACE and LRP choose each class's least score.
+    `raw` leaves out the run's calibration.
     """
-    return {scores.split: scores.metrics for scores in score_run(run, data, device, best, overrides, thresholds_from)}
+    all_scores = score_run(run, data, device, best, overrides, thresholds_from, raw)
+    return {scores.split: scores.metrics for scores in all_scores}
 
 
 def score_run(
@@ -53,9 +55,10 @@ def score_run(
     best: bool,
     overrides: Sequence[str],
     thresholds_from: str | None = None,
+    raw: bool = False,
 ) -> list[Scores]:
     source, catalog = open_source(run), Catalog()
-    predictor = predictor_of(source, device, best, overrides)
+    predictor = predictor_of(source, device, best, overrides, raw=raw)
     specs = [data] if isinstance(data, str) else data
     splits = read_checked(catalog, specs or predictor.config.data.test, skip_missing=not specs)
     if not splits:
@@ -65,7 +68,7 @@ def score_run(
         for split in splits:  # before the slow part
             require_apart(held_out, split)
     # Figures from other settings must not replace the run's own.
-    folder = None if overrides or held_out else source.folder / ("eval-best" if best else "eval")
+    folder = None if overrides or held_out else source.folder / results_folder(best, predictor.stored is not None)
     with process_group(predictor.device):
         return score_model(predictor, splits, folder, held_out)
 
@@ -74,28 +77,31 @@ def score_model(
     predictor: Predictor, splits: list[Split], folder: Path | None = None, held_out: Split | None = None
 ) -> list[Scores]:
     """Every rank gets the same scores. With a `folder`, result files and pictures are saved under it."""
+    if predictor.stored is not None:
+        for split in splits:
+            predictor.stored.require_unseen(split)
     # The benchmark's splits share most of their images, so each file is predicted once.
     records = {record.origin: record for split in filter(None, [*splits, held_out]) for record in split.records}
-    by_origin = dict(zip(records, _predict_on_all_ranks(predictor, list(records.values())), strict=True))
+    by_origin = dict(zip(records, predict_on_all_ranks(predictor, list(records.values())), strict=True))
 
     def detections_on(split: Split) -> list[Detections]:
         return [by_origin[record.origin] for record in split.records]
 
-    fitting = as_predictions(held_out, detections_on(held_out)) if held_out else None
+    fitting = as_predictions(held_out, detections_on(held_out), predictor) if held_out else None
     all_scores = []
     for split in splits:
-        found = as_predictions(split, detections_on(split))
+        found = as_predictions(split, detections_on(split), predictor)
         all_scores.append(score(found, predictor.config.model.score_floor, fitting))
         if folder is not None and distributed.is_main():
             try:
-                own_folder = folder / quote(split.name.replace(":", "-"), safe="@")
+                own_folder = folder / file_name(split.name.replace(":", "-"), safe="@")
                 _save(own_folder, found, detections_on(split), all_scores[-1])
             except OSError as error:
                 log.warning("The result files for %s were not saved: %s", split.name, error)
     return all_scores
 
 
-def _predict_on_all_ranks(predictor: Predictor, records: list[Record]) -> list[Detections]:
+def predict_on_all_ranks(predictor: Predictor, records: list[Record]) -> list[Detections]:
     ranks = distributed.world_size()
     share = [record.image for record in records[distributed.rank() :: ranks]]
     mine: list[Detections] | EdetError
@@ -112,16 +118,9 @@ def _predict_on_all_ranks(predictor: Predictor, records: list[Record]) -> list[D
     return [shares[number % ranks][number // ranks] for number in range(len(records))]
 
 
-def as_predictions(split: Split, detections: list[Detections]) -> Predictions:
-    reaches = [found.box_spread.edge_reach(INTERVAL_LEVEL) for found in detections if found.box_spread is not None]
-    results = Results(
-        images=image_numbers([len(found) for found in detections]),
-        labels=torch.cat([found.labels for found in detections]).numpy(),
-        boxes=torch.cat([found.boxes for found in detections]).double().numpy(),
-        scores=torch.cat([found.scores for found in detections]).double().numpy(),
-        reach=torch.cat(reaches).numpy() if reaches else None,
-    )
-    return Predictions(split, results, detections[0].classes)
+def as_predictions(split: Split, detections: list[Detections], predictor: Predictor) -> Predictions:
+    calibrated_on = None if predictor.stored is None else predictor.stored.fitted_on
+    return Predictions(split, as_results(detections), predictor.classes, calibrated_on)
 
 
 def _save(folder: Path, found: Predictions, detections: list[Detections], scores: Scores) -> None:
@@ -131,5 +130,5 @@ def _save(folder: Path, found: Predictions, detections: list[Detections], scores
     for number in np.unique(np.linspace(0, len(detections) - 1, _PICTURES, dtype=int)):
         record = found.split.records[number]
         picture = draw_detections(load_image(record.image), detections[number])
-        picture.save(folder / "pictures" / f"{quote(record.id, safe='')}.png")
+        picture.save(folder / "pictures" / f"{file_name(record.id)}.png")
     log.info("Result files and pictures for %s are in %s", found.split.name, folder)

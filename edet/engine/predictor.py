@@ -17,8 +17,9 @@ from edet.data.transforms import Sample, Size, collate, make_sample
 from edet.engine.devices import autocast, choose_device, choose_dtype
 from edet.engine.run import Run
 from edet.engine.sources import Published, open_source
+from edet.engine.stored_calibration import StoredCalibration
 from edet.errors import EdetError
-from edet.models.detector import Detector
+from edet.models.detector import Detector, DetectorConfig
 from edet.structures import Detections
 
 _WINDOW = 32  # images held in memory at once
@@ -30,9 +31,18 @@ _TRAINING_KEYS = (
 
 
 class Predictor:
-    def __init__(self, model: Detector, config: Config, device: torch.device) -> None:
-        self.model, self.config, self.device = model, config, device
+    def __init__(
+        self, model: Detector, config: Config, device: torch.device, stored: StoredCalibration | None = None
+    ) -> None:
+        self.model, self.config, self.device, self.stored = model, config, device, stored
         self.dtype = choose_dtype(config.runtime.precision, device)
+
+    def calibrated(self, stored: StoredCalibration | None) -> "Predictor":
+        """The same weights with `stored` in place of the model's own unknown thresholds. None: with neither."""
+        settings, model = self.config.model.without_thresholds(), self.model
+        if settings != self.config.model:
+            model = _frozen(settings, self.classes, model.state_dict(), self.device)
+        return Predictor(model, self.config, self.device, stored)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -72,24 +82,31 @@ class Predictor:
                 batch = collate([prepared[place][0] for place in chosen], canvas).to(self.device)
                 with autocast(self.device, self.dtype):
                     results.update(zip(chosen, self.model.predict(batch), strict=True))
-        return [_rescaled(results[place], sample.size, size) for place, (sample, size) in enumerate(prepared)]
+        sizes = [torch.tensor([sample.size, size]) for sample, size in prepared]
+        found = [rescaled(results[place], *both) for place, both in enumerate(sizes)]
+        return found if self.stored is None else list(map(self.stored.calibration, found))
 
 
-def _rescaled(found: Detections, resized: Size, original: Size) -> Detections:
-    before, after = (torch.tensor([width, height] * 2) for height, width in (resized, original))
-    rescaled = found.scaled(after / before)
-    return replace(rescaled, boxes=rescaled.boxes.minimum(after))  # rounding must not push an edge outside
+def rescaled(found: Detections, resized: torch.Tensor, original: torch.Tensor) -> Detections:
+    """From one height and width [2] to another."""
+    before, after = (size.flip(0).repeat(2).float() for size in (resized, original))
+    moved = found.scaled(after / before)
+    return replace(moved, boxes=moved.boxes.minimum(after))  # rounding must not push an edge outside
 
 
 def load(
-    run: str | Path, device: str | torch.device = "auto", best: bool = False, overrides: Sequence[str] = ()
+    run: str | Path,
+    device: str | torch.device = "auto",
+    best: bool = False,
+    overrides: Sequence[str] = (),
+    raw: bool = False,
 ) -> Predictor:
     """Opens a run folder, a hub id or a folder of published weights, to predict with.
 
     `best` takes the weights that scored best on validation, in place of the final ones. `overrides` change
-    test-time settings, such as `model.head.foreground_threshold=0.05`.
+    test-time settings, such as `model.head.foreground_threshold=0.05`. `raw` leaves out the run's calibration.
     """
-    return predictor_of(open_source(run), device, best, overrides)
+    return predictor_of(open_source(run), device, best, overrides, raw=raw)
 
 
 def for_testing(trained: Config, overrides: Sequence[str]) -> Config:
@@ -106,19 +123,33 @@ def predictor_of(
     best: bool,
     overrides: Sequence[str],
     weights: dict[str, torch.Tensor] | None = None,
+    raw: bool = False,
 ) -> Predictor:
-    """Given the `weights`, it reads no file."""
+    """Given the `weights`, it reads no file, and is raw."""
     # The training machine's device and precision may not exist on this one; fp32 always does.
     precision = "fp32" if opened.config.runtime.precision == "fp32" else "auto"
     here = opened.config.overridden([f"runtime.device={device}", f"runtime.precision={precision}"])
     config = for_testing(here, overrides)
     where = choose_device(config.runtime.device)
-    weights = weights or opened.load_weights(best)
-    with torch.random.fork_rng(devices=[]):  # initial weights are thrown away, so leave the caller's generator be
-        model = config.model.build(opened.classes)
+    stored = None if raw or weights else opened.load_calibration(best)
+    if stored is not None and (changed := stored.changed_settings(config)):
+        raise EdetError(
+            f"{opened.name} was calibrated with another {', '.join(changed)}. Add --raw (raw=True in Python) to do "
+            "without the calibration, or put the new value in its config.yaml and run `edet calibrate` again."
+        )
+    settings = config.model if stored is None else config.model.without_thresholds()
     try:
-        model.load_state_dict(weights)
+        model = _frozen(settings, opened.classes, weights or opened.load_weights(best), where)
     except RuntimeError as error:
         raise EdetError(f"The weights in {opened.name} do not fit its configuration: {error}") from error
-    model.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Predictor(model.eval().requires_grad_(False), config, where)
+    return Predictor(model, config, where, stored)
+
+
+def _frozen(
+    config: DetectorConfig, classes: tuple[str, ...], weights: dict[str, torch.Tensor], device: torch.device
+) -> Detector:
+    with torch.random.fork_rng(devices=[]):  # initial weights are thrown away, so leave the caller's generator be
+        model = config.build(classes)
+    model.load_state_dict(weights)
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.eval().requires_grad_(False)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from edet.config import Config, load_config
+from edet.engine.stored_calibration import StoredCalibration
 from edet.errors import EdetError
 from edet.files import atomic, read_text, write_text
 
@@ -21,7 +23,7 @@ FORMAT = 1
 _MANIFEST, _CONFIG, _CHECKPOINT, _LOCK = "run.json", "config.yaml", "checkpoint.pt", ".lock"
 _WEIGHTS = "weights.safetensors"
 # None of these changes what is learnt, so a run may resume with other values.
-_FREE_KEYS = ("description", "runtime.", "data.test")
+_FREE_KEYS = ("description", "runtime.", "data.test", "calibration.")
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class Run:
         return self.weights_path(best=True).exists()
 
     def save_weights(self, weights: dict[str, Tensor], best: bool = False) -> None:
+        self._calibration_path(best).unlink(missing_ok=True)  # it was fitted to other weights
         with atomic(self.weights_path(best)) as scratch:
             scratch.write_bytes(
                 safetensors.torch.save({key: value.cpu().contiguous() for key, value in weights.items()})
@@ -112,6 +115,19 @@ class Run:
             return safetensors.torch.load_file(path)
         except safetensors.SafetensorError as error:
             raise EdetError(f"{path} is damaged: {error}") from error
+
+    def save_calibration(self, stored: StoredCalibration, best: bool = False) -> None:
+        shutil.rmtree(self.folder / results_folder(best, calibrated=True), ignore_errors=True)  # an earlier fit's
+        write_text(self._calibration_path(best), stored.model_dump_json())
+
+    def load_calibration(self, best: bool = False) -> StoredCalibration | None:
+        path = self._calibration_path(best)
+        if not path.exists():
+            return None
+        try:
+            return StoredCalibration.model_validate_json(read_text(path))
+        except ValueError as error:
+            raise EdetError(f"{path} is damaged. Run `edet calibrate` again, or add --raw.") from error
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         with atomic(self.folder / _CHECKPOINT) as scratch:
@@ -130,3 +146,10 @@ class Run:
 
     def weights_path(self, best: bool = False) -> Path:
         return self.folder / ("best.safetensors" if best else _WEIGHTS)
+
+    def _calibration_path(self, best: bool) -> Path:
+        return self.folder / ("calibration-best.json" if best else "calibration.json")
+
+
+def results_folder(best: bool, calibrated: bool) -> str:
+    return "eval" + "-best" * best + "-calibrated" * calibrated

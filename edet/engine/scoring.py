@@ -13,7 +13,7 @@ from edet.errors import EdetError
 from edet.labels import UNKNOWN, find_class
 from edet.metrics import kitti
 from edet.metrics.boxes import Metrics, Objects, Results, area
-from edet.metrics.calibration import calibration_metrics, lrp_thresholds
+from edet.metrics.calibration import calibration_metrics, known_flagged, lrp_thresholds
 from edet.metrics.coco import coco_metrics, quick_coco_metrics
 from edet.metrics.open_set import open_set_metrics
 from edet.report.tables import Scores
@@ -26,6 +26,7 @@ class Predictions:
     split: Split
     results: Results
     classes: tuple[str, ...]  # those that the detector knows, which the results' labels index
+    calibrated_on: str | None = None
 
     def labelled_as(self, classes: tuple[str, ...]) -> Results:
         """Without the detections of any other class, or of none."""
@@ -45,12 +46,13 @@ def score(found: Predictions, score_floor: float | None = None, held_out: Predic
     split, notes = found.split, list[str]()
     # A benchmark's own figures cover its own classes, whichever of them the detector knows.
     classes = split.known_classes
-    results, objects = found.labelled_as(classes), _objects(split, classes, unknown=False)
+    results, objects = found.labelled_as(classes), objects_of(split, classes, unknown=False)
+    metrics: Metrics = {}
     if split.benchmark == "kitti":
-        metrics = _kitti_metrics(found, notes) | quick_coco_metrics(results, objects, classes)
-    else:
-        seen = _objects(split, found.classes, unknown=True)
-        metrics = open_set_metrics(found.results, seen, found.classes, split.eleven_point)
+        metrics |= _kitti_metrics(found, notes) | quick_coco_metrics(results, objects, classes)
+    seen = objects_of(split, found.classes, unknown=True)
+    if split.benchmark != "kitti" or (seen.labels == UNKNOWN).any():
+        metrics |= open_set_metrics(found.results, seen, found.classes, split.eleven_point)
     if split.benchmark == "coco":
         # pycocotools breaks ties between scores by image id.
         rank = np.argsort(np.argsort(split.image_ids))
@@ -62,8 +64,11 @@ def score(found: Predictions, score_floor: float | None = None, held_out: Predic
     thresholds = None
     if held_out is not None:
         require_apart(held_out.split, split)
-        thresholds = lrp_thresholds(held_out.labelled_as(classes), _objects(held_out.split, classes, unknown=False))
+        thresholds = lrp_thresholds(held_out.labelled_as(classes), objects_of(held_out.split, classes, unknown=False))
     metrics |= calibration_metrics(results, objects, thresholds)
+    if found.calibrated_on:
+        metrics["known_flagged"] = known_flagged(found.results, seen)
+        notes.append(f"{split.name}: as calibrated on {found.calibrated_on}. --raw gives the model's own figures.")
     fitted_on = held_out.split.name if held_out else None
     return Scores(split.name, metrics, split.eleven_point, score_floor, split.benchmark, fitted_on, tuple(notes))
 
@@ -101,16 +106,16 @@ def _read(path: Path, split: Split) -> Predictions:
     return Predictions(split, voc_results.read_results(path, replace(split, classes=classes)), classes)
 
 
-def image_numbers(counts: list[int]) -> np.ndarray:
+def _image_numbers(counts: list[int]) -> np.ndarray:
     return np.repeat(np.arange(len(counts)), counts)
 
 
-def _objects(split: Split, classes: tuple[str, ...], unknown: bool) -> Objects:
+def objects_of(split: Split, classes: tuple[str, ...], unknown: bool) -> Objects:
     """Labelled by `classes`. Objects of other classes are unknown, or without `unknown` left out."""
     records = split.records
     boxes, crowd = np.concatenate([r.boxes for r in records]), np.concatenate([r.crowd for r in records])
     columns = {
-        "images": image_numbers([len(record.labels) for record in records]),
+        "images": _image_numbers([len(record.labels) for record in records]),
         "labels": relabelling(split.classes, classes)[np.concatenate([record.labels for record in records])],
         "boxes": boxes,
         "ignored": np.concatenate([record.difficult for record in records]) | crowd,
@@ -123,7 +128,9 @@ def _objects(split: Split, classes: tuple[str, ...], unknown: bool) -> Objects:
 def _kitti_metrics(found: Predictions, notes: list[str]) -> Metrics:
     tables = [record.kitti_rows for record in found.split.records if record.kitti_rows is not None]
     rows = np.concatenate(tables)
-    objects = kitti.KittiObjects(image_numbers(list(map(len, tables))), rows[:, 0], rows[:, 1], rows[:, 2], rows[:, 3:])
+    objects = kitti.KittiObjects(
+        _image_numbers(list(map(len, tables))), rows[:, 0], rows[:, 1], rows[:, 2], rows[:, 3:]
+    )
     counts = {f"{n}/{d}": int(objects.valid(n, d).sum()) for n in kitti.CLASSES for d in kitti.DIFFICULTIES}
     if few := [f"{key} ({count})" for key, count in counts.items() if 0 < count <= kitti.RECALL_STEPS]:
         notes.append(

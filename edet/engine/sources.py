@@ -15,6 +15,7 @@ from torch import Tensor
 
 from edet.config import Config
 from edet.engine.run import Run
+from edet.engine.stored_calibration import StoredCalibration
 from edet.errors import EdetError
 from edet.files import read_text
 from edet.models.detr.base import SetDetectorConfig
@@ -70,6 +71,9 @@ class Published:
         """For its result files. The weights' own folder is not ours to write in."""
         path = Path(self.name).expanduser()
         return Path("runs") / "published" / (path.resolve().name if path.is_dir() else self.name)
+
+    def load_calibration(self, best: bool = False) -> StoredCalibration | None:
+        return None
 
     def load_weights(self, best: bool = False) -> dict[str, Tensor]:
         if best:

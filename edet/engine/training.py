@@ -6,28 +6,36 @@ from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from edet import distributed
 from edet.config import Config, DataConfig, load_config
 from edet.data.catalog import Catalog
 from edet.data.checks import describe, read_checked
-from edet.data.records import Record
+from edet.data.own import parse_own
+from edet.data.records import Record, Split, merged_classes
 from edet.data.stream import TrainingStream
+from edet.data.transforms import InputConfig
+from edet.engine.calibrating import calibrate_model
 from edet.engine.devices import choose_device, choose_dtype, process_group
 from edet.engine.evaluation import score_model
 from edet.engine.fitting import fit_result
 from edet.engine.learner import Learner
 from edet.engine.loop import Loop
 from edet.engine.predictor import Predictor
-from edet.engine.run import Run
+from edet.engine.run import Run, results_folder
 from edet.engine.scoring import require_apart
 from edet.engine.sources import open_source, with_architecture
+from edet.engine.stored_calibration import StoredCalibration
 from edet.errors import EdetError, StoppedError, suggest
 from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
+from edet.metrics.boxes import area
 from edet.report.tables import Scores
 
 log = logging.getLogger(__name__)
+
+_SMALL_SIDE = 8
 
 
 def train(experiment: str | Path, overrides: Sequence[str] = (), out: str | Path | None = None) -> Path:
@@ -39,7 +47,11 @@ def train_and_test(
     experiment: str | Path, overrides: Sequence[str], out: str | Path | None, testing: bool = True
 ) -> tuple[Path, list[Scores]]:
     config = load_config(experiment, overrides)
-    folder = Path(out) if out else Path("runs") / Path(experiment).stem
+    folder = (
+        Path(out)
+        if out
+        else Path("runs") / (own.title if (own := parse_own(str(experiment))) else Path(experiment).stem)
+    )
     device = choose_device(config.runtime.device)
     with process_group(device):
         if config.train.batch_size < distributed.world_size():
@@ -49,6 +61,7 @@ def train_and_test(
         config = distributed.value_of_main(with_architecture(config, folder) if distributed.is_main() else config)
         catalog, data = Catalog(), config.data
         classes, records = _read_training_data(catalog, data)
+        _warn_of_small_objects(records, config.input)
         fitting = read_checked(catalog, config.data_to_fit)
         validation = read_checked(catalog, data.val, skip_missing=True)
         test = read_checked(catalog, data.test if testing else (), skip_missing=True)
@@ -68,15 +81,32 @@ def train_and_test(
             predictor = Predictor(learner.result_to_score(), config, device)
             if stopping:
                 raise StoppedError("Stopped before scoring. Run the same command to go on.")
-            return folder, score_model(predictor, test, folder / "eval") if test else []
+            if (stored := _calibration(run, predictor, catalog, validation)) is not None:
+                predictor = predictor.calibrated(stored)
+            results = folder / results_folder(best=False, calibrated=stored is not None)
+            return folder, score_model(predictor, test, results) if test else []
+
+
+def _calibration(run: Run, predictor: Predictor, catalog: Catalog, validation: list[Split]) -> StoredCalibration | None:
+    """The one that the run has, or else a new one if its configuration asks for that."""
+    stored = distributed.value_of_main(run.load_calibration() if distributed.is_main() else None)
+    if stored is not None and not stored.changed_settings(run.config):
+        return stored
+    if not run.config.calibration.after_training:
+        return None
+    try:
+        if not validation:
+            raise EdetError("There are no validation images.")
+        return calibrate_model(run, predictor, catalog, validation)
+    except EdetError as error:
+        log.warning("The run is trained, but not calibrated. %s", error)
+        return None
 
 
 def _read_training_data(catalog: Catalog, config: DataConfig) -> tuple[tuple[str, ...], list[Record]]:
     """The known classes, and the records labelled by them."""
     splits = read_checked(catalog, config.train)
-    names = splits[0].classes
-    for split in splits[1:]:
-        names += tuple(name for name in split.classes if find_class(name, names) == UNKNOWN)
+    names = merged_classes(splits)
     for name in config.unknown:
         if find_class(name, names) == UNKNOWN:
             raise EdetError(
@@ -88,6 +118,19 @@ def _read_training_data(catalog: Catalog, config: DataConfig) -> tuple[tuple[str
         raise EdetError(f"{', '.join(config.train)} has no objects of known classes to train on.")
     log.info("Training on %s", describe(records, classes))
     return classes, records
+
+
+def _warn_of_small_objects(records: list[Record], config: InputConfig) -> None:
+    scales = [config.resized(r.height, r.width, config.test_short_side)[0] / r.height for r in records]
+    sides = np.concatenate(
+        [area(r.boxes[r.trainable]) ** 0.5 * scale for r, scale in zip(records, scales, strict=True)]
+    )
+    if (share := np.mean(sides < _SMALL_SIDE)) > 0.25:
+        log.warning(
+            "%.0f%% of the objects are under %d pixels once resized, and will be hard to find. Raise "
+            "input.train_short_sides, input.test_short_side and input.max_long_side.",
+            *(100 * share, _SMALL_SIDE),
+        )
 
 
 def _start_or_resume(run: Run, device: torch.device) -> Learner:

@@ -17,6 +17,9 @@ class Objects:
     crowd: np.ndarray  # bool [M]
     areas: np.ndarray  # [M], of the mask where the labels give one
 
+    def __getitem__(self, rows: np.ndarray) -> "Objects":
+        return Objects(*(column[rows] for column in vars(self).values()))
+
 
 @dataclass(frozen=True)
 class Results:

@@ -5,8 +5,9 @@ D-ECE is Küppers et al.'s (2020), on confidence alone. LaECE, LaACE and their u
 
 import numpy as np
 
+from edet.labels import UNKNOWN
 from edet.metrics.boxes import Metrics, Objects, Results, mean_of_defined
-from edet.metrics.matching import Matcher
+from edet.metrics.matching import Matcher, top_detections
 
 LEAST_SCORE, MATCH_IOU = 0.3, 0.5
 DECE_BINS, LAECE_BINS = 10, 25
@@ -21,10 +22,12 @@ def calibration_metrics(results: Results, objects: Objects, thresholds: dict[int
     matched, _, counted = Matcher(confident, objects).match(MATCH_IOU)
     hit = (matched >= 0) & counted
 
-    coverage = None
+    coverage = width = None
     if confident.reach is not None and hit.any():
         errors = np.abs(confident.boxes[hit] - objects.boxes[matched[hit]])
         coverage = 100 * float((errors <= confident.reach[hit]).all(1).mean())
+        sides = objects.boxes[matched[hit], 2:] - objects.boxes[matched[hit], :2]
+        width = 100 * float((2 * confident.reach[hit] / np.tile(sides, 2)).mean())
 
     least = np.array([(thresholds or {}).get(label, LEAST_SCORE) for label in range(results.labels.max(initial=0) + 1)])
     binned, absolute, lrp = [], [], []
@@ -42,13 +45,23 @@ def calibration_metrics(results: Results, objects: Objects, thresholds: dict[int
         "LaACE": mean_of_defined(absolute) if probabilities else None,
         "LRP": mean_of_defined(lrp),
         "box_coverage": coverage,
+        "box_width": width,
     }
+
+
+def known_flagged(results: Results, objects: Objects) -> float | None:
+    """Of the known objects with any detection on them, the percentage whose best one is unknown."""
+    best = top_detections(results, objects[(objects.labels != UNKNOWN) & ~objects.ignored], MATCH_IOU)
+    return 100 * float(np.mean(results.labels[best[best >= 0]] == UNKNOWN)) if (best >= 0).any() else None
 
 
 def detection_ece(scores: np.ndarray, correct: np.ndarray) -> float | None:
     """Σ (n_b / n) |precision − mean score| over equal, left-closed bins, as a percentage."""
-    bins = np.searchsorted(np.linspace(0, 1, DECE_BINS + 1)[1:-1], scores, "right")
-    return _binned_gap(bins, scores, correct) if len(scores) else None
+    return _binned_gap(score_bins(scores), scores, correct) if len(scores) else None
+
+
+def score_bins(scores: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.linspace(0, 1, DECE_BINS + 1)[1:-1], scores, "right")
 
 
 def lrp_thresholds(results: Results, objects: Objects) -> dict[int, float]:

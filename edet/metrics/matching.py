@@ -44,3 +44,14 @@ class Matcher:
             matched[found[best]], matched_iou[found[best]] = near[best], overlap[best]
             taken[near[best]] = ~self._objects.crowd[near[best]]
         return Matches(matched, matched_iou, ~np.append(self._objects.ignored, False)[matched])
+
+
+def top_detections(results: Results, objects: Objects, least_iou: float) -> np.ndarray:
+    """[M]: for each object, the best-scoring detection on it, of any class or none; or −1."""
+    found, near = pairs_within(results.images, objects.images)
+    on_it = iou(results.boxes[found], objects.boxes[near]) >= least_iou
+    order = np.argsort(-results.scores[found[on_it]], kind="stable")
+    reached, first = np.unique(near[on_it][order], return_index=True)
+    best = np.full(len(objects.labels), -1)
+    best[reached] = found[on_it][order][first]
+    return best

@@ -76,7 +76,7 @@ class Backbone(nn.Module):
             level = features[self._tap(stride)]
             if getattr(self.trunk, "output_fmt", None) == "NHWC":
                 level = level.permute(0, 3, 1, 2)
-            shape = (math.ceil(pixels.shape[2] / stride), math.ceil(pixels.shape[3] / stride))
+            shape = tuple((side + stride - 1) // stride for side in pixels.shape[2:])
             maps.append(level if level.shape[2:] == shape else F.interpolate(level, shape, mode="bilinear"))
         return maps
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
@@ -24,8 +24,13 @@ class Detector(nn.Module, ABC):
         """
 
     @abstractmethod
+    def detect(self, batch: Batch) -> tuple[Detections, Tensor]:
+        """Fields [B, N, ...] by falling score, in the pixels of the batch, and bool [B, N]: which are reported."""
+
     def predict(self, batch: Batch) -> list[Detections]:
-        """Each image's detections, in the pixels of the batch."""
+        """Each image's detections, on the CPU."""
+        found, reported = self.detect(batch)
+        return [image[rows] for image, rows in zip(found.to("cpu").unbind(), reported.cpu(), strict=True)]
 
     @abstractmethod
     def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...], config: "DetectorConfig") -> None:
@@ -60,3 +65,11 @@ class DetectorConfig(Settings, ABC):
     @property
     def needs_fitting(self) -> bool:
         return False
+
+    @property
+    def says_unknown(self) -> bool:
+        return False
+
+    def without_thresholds(self) -> Self:
+        """For the same weights, with no known detection rejected and no unknown one withheld: a calibration decides."""
+        return self

@@ -90,7 +90,7 @@ def decode(deltas: Tensor, references: Tensor, weights: DeltaWeights) -> Tensor:
 
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Each image's chosen rows: values [B, N, ...] and index [B, M] to [B, M, ...]."""
-    return values[torch.arange(len(values), device=values.device)[:, None], index]
+    return values[torch.arange(values.shape[0], device=values.device)[:, None], index]
 
 
 def best_after_nms(
@@ -102,11 +102,11 @@ def best_after_nms(
     Returns their indices [B, min(count, N)] by falling score, and a mask of the slots that are filled.
     """
     # A box's fate depends on better ones alone, so a CPU first tries whether the best few leave enough survivors.
-    tried = candidate
-    if boxes.is_cpu and scores.shape[1] > _FIRST_TRY * count:
+    tried, exporting = candidate, torch.compiler.is_exporting()
+    if boxes.is_cpu and not exporting and scores.shape[1] > _FIRST_TRY * count:
         cutoff = scores.masked_fill(~candidate, -math.inf).topk(_FIRST_TRY * count, sorted=False).values.amin(1)
         tried = candidate & (scores >= cutoff[:, None])
-    survives = _survivors(boxes, scores, tried, groups, iou_threshold)
+    survives = (_survivors_operator if exporting else _survivors)(boxes, scores, tried, groups, iou_threshold)
     if tried is not candidate and (short := (survives.sum(1) < count) & (tried != candidate).any(1)).any():
         survives[short] = _survivors(boxes[short], scores[short], candidate[short], groups, iou_threshold)
     order = scores.masked_fill(~survives, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :count]
@@ -121,6 +121,11 @@ def _survivors(boxes: Tensor, scores: Tensor, candidate: Tensor, groups: Tensor,
     survives = torch.zeros_like(candidate)
     survives[image[kept], slot[kept]] = True
     return survives
+
+
+# A trace cannot look inside, where shapes depend on values. `edet.engine.export` gives it an ONNX form.
+_survivors_operator = torch.library.custom_op("edet::nms_survivors", _survivors, mutates_args=())
+_survivors_operator.register_fake(lambda boxes, scores, candidate, groups, iou_threshold: torch.empty_like(candidate))
 
 
 def _nms_in_one_call(boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:

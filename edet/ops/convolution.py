@@ -41,7 +41,8 @@ class Kernel:
         inputs = (x, self.weight, self.bias, residual)
         learns = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
         plain_3x3 = (self.weight.shape[2:], padding, stride, dilation, groups) == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
-        if plain_3x3 and not self.weight.is_mkldnn and winograd.pays_off(x, self.weight, learns):
+        plain_3x3 &= not (self.weight.is_mkldnn or torch.compiler.is_exporting())
+        if plain_3x3 and winograd.pays_off(x, self.weight, learns):
             y = winograd.conv3x3(x, self.weight, self.bias)
         elif not learns and _onednn_fuses(x):
             if residual is None or activation == "relu":

@@ -29,10 +29,24 @@ def deformable_sample(values: Tensor, shapes: Shapes, points: Tensor, weights: T
     values [B, P, H, C], level by level and row by row; shapes, each level's height and width;
     points [2, B, H, Q, L × K], x and y as fractions of the level; weights [B, H, Q, L × K]. Returns [B, Q, H × C].
     """
+    if torch.compiler.is_exporting():
+        return _by_grid_sample(values, shapes, points, weights)
     dtype, pairs = torch.promote_types(values.dtype, torch.float32), weights.shape[:2]
     with torch.autocast(values.device.type, enabled=False):
         sums = _Sample.apply(values, shapes, points.to(dtype).flatten(1, 2), weights.to(dtype).flatten(0, 1))
     return sums.unflatten(0, pairs).transpose(1, 2).flatten(2)
+
+
+def _by_grid_sample(values: Tensor, shapes: Shapes, points: Tensor, weights: Tensor) -> Tensor:
+    """Slower, but ONNX has the operator."""
+    levels = _levels(values.transpose(1, 2).flatten(0, 1), shapes)
+    grids = (2 * points - 1).movedim(0, -1).flatten(0, 1).chunk(len(shapes), 2)
+    samples = [
+        F.grid_sample(level.permute(0, 3, 1, 2), grid, align_corners=False)
+        for level, grid in zip(levels, grids, strict=True)
+    ]
+    sums = (torch.cat(samples, -1) * weights.flatten(0, 1)[:, None]).sum(-1)
+    return sums.unflatten(0, weights.shape[:2]).flatten(1, 2).transpose(1, 2)
 
 
 class _Layout(NamedTuple):

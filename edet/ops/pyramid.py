@@ -3,7 +3,7 @@
 B images, C channels, P positions over all levels, R boxes an image.
 """
 
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 import torch.nn.functional as F
@@ -67,12 +67,11 @@ class Pyramid:
         index = line_starts[:, :, :, None, :, None] + x[:, :, None, :, None, :]
         weight = y_weight[:, :, :, None, :, None] * x_weight[:, :, None, :, None, :]
         taps = (2 * _SAMPLES_PER_BIN) ** 2
-        pooled = F.embedding_bag(
-            index.view(-1, taps),
-            self.rows.flatten(0, 1),
-            per_sample_weights=weight.view(-1, taps),
-            mode="sum",
-        )
+        index, weight, rows = index.reshape(-1, taps), weight.reshape(-1, taps), self.rows.flatten(0, 1)
+        if torch.compiler.is_exporting():  # ONNX would loop over the bags
+            pooled = reduce(torch.add, (rows[index[:, tap]] * weight[:, tap, None] for tap in range(taps)))
+        else:
+            pooled = F.embedding_bag(index, rows, per_sample_weights=weight, mode="sum")
         return pooled.view(*boxes.shape[:2], size, size, -1)
 
 

@@ -27,7 +27,7 @@ def draw_detections(image: Image.Image, found: Detections, min_score: float | No
     canvas = ImageDraw.Draw(picture)
     line = max(2, max(picture.size) // 300)
     known_colour = KNOWN_COLOUR
-    if found.box_spread is not None:
+    if found.has_intervals:
         known_colour, line = MEAN_COLOUR, max(2, line // 2)  # a thick line would hide a narrow interval
         _draw_intervals(picture, found, scale)
     captions = []

@@ -9,9 +9,33 @@ from edet.metrics import calibration, kitti
 from edet.metrics.boxes import Metrics
 from edet.metrics.open_set import MATCH_IOU, WI_RECALL
 
-_OPEN_SET = ("mAP_K", "AP_U", "WI", "AOSE", "recall_K", "recall_U")
-_ACCURACY = ("moderate", "AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large")
-_CALIBRATION = ("D-ECE", "LaECE", "LaACE", "LRP", "box_coverage")
+_ACCURACY = {
+    "moderate": "KITTI's AP at moderate difficulty, over its classes. Higher is better.",
+    "AP": "COCO's average precision, over IoU 0.5 to 0.95. Higher is better.",
+    "AP50": "The same at IoU 0.5.",
+    "AP75": "The same at IoU 0.75.",
+    "AP_small": "AP on objects under 32² pixels.",
+    "AP_medium": "AP on those between.",
+    "AP_large": "AP on objects over 96² pixels.",
+}
+_OPEN_SET = {
+    "mAP_K": "Mean average precision of the known classes. Higher is better.",
+    "AP_U": "Average precision of the unknown class. Higher is better.",
+    "WI": "Share of known-class detections that lie on unknown objects. Lower is better.",
+    "AOSE": "Number of known-class detections on unknown objects. Lower is better.",
+    "recall_K": "Share of known objects found, by class. Higher is better.",
+    "recall_U": "Share of unknown objects found as unknown. Higher is better.",
+}
+_CALIBRATION = {
+    "D-ECE": "Gap between scores and how often they are right. Lower is better.",
+    "LaECE": "Gap between scores and IoU, in bins. Lower is better.",
+    "LaACE": "The same, detection by detection.",
+    "LRP": "Misses, false detections and loose boxes together. Lower is better.",
+    "box_coverage": "Share of objects inside their 90% interval. It should be near 90.",
+    "box_width": "Width of those intervals, as a share of the object's side. Lower is better.",
+    "known_flagged": "Share of detected known objects called unknown. It should be near the rate asked for.",
+}
+HEADLINE_METRICS = _ACCURACY | _OPEN_SET | _CALIBRATION  # each with its meaning
 
 
 @dataclass(frozen=True)
@@ -53,6 +77,11 @@ def summary_table(all_scores: Sequence[Scores]) -> str:
 
 
 def per_class_table(scores: Scores) -> str:
+    return table(*per_class_rows(scores))
+
+
+def per_class_rows(scores: Scores) -> tuple[list[str], list[list[str]]]:
+    """Headers, then rows."""
     if scores.benchmark == "kitti":
         columns = {f"{d} {r}": f"{p}{{}}/{d}" for r, p in (("R40", ""), ("R11", "R11/")) for d in kitti.DIFFICULTIES}
         columns["AP50"] = "AP50/{}"
@@ -62,7 +91,7 @@ def per_class_table(scores: Scores) -> str:
     if scores.benchmark != "kitti":
         rows.append(["unknown", cell(scores.metrics["AP_U"]), cell(scores.metrics["recall_U"]), "-"])
     # On a COCO split a bare "AP" would read as COCO's.
-    return table([scores.split, *("VOC AP" if key == "AP" else key for key in columns)], rows)
+    return [scores.split, *("VOC AP" if key == "AP" else key for key in columns)], rows
 
 
 def protocol_notes(all_scores: Sequence[Scores]) -> str:
@@ -72,7 +101,7 @@ def protocol_notes(all_scores: Sequence[Scores]) -> str:
             "moderate: the mean over classes of the KITTI devkit's R40 AP. Every other KITTI column knows only "
             "cars, pedestrians and cyclists, so there a detection on a van or a DontCare region is false."
         )
-    if benchmarks != {"kitti"}:
+    if any("AOSE" in scores.metrics for scores in all_scores):
         eleven_point = [scores.split for scores in all_scores if scores.eleven_point]
         notes.append(
             f"OpenDet's protocol: IoU > {MATCH_IOU}, WI at recall {WI_RECALL}, all-point AP"

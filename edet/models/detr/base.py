@@ -19,6 +19,7 @@ from edet.models.detr.criterion import Supervised, set_losses
 from edet.models.detr.grid import Grid
 from edet.models.detr.matcher import MatcherConfig
 from edet.models.detr.outputs import Targets
+from edet.models.unknowns import flag_uncertain
 from edet.ops.boxes import clip, take, to_corners
 from edet.settings import Fraction, Settings, parse_method
 from edet.structures import Batch, Detections
@@ -35,6 +36,7 @@ class DetrBackboneConfig(BackboneConfig):
 class PostprocessConfig(Settings):
     score_floor: Fraction = 0.0
     max_detections: PositiveInt = 100
+    unknown_threshold: Fraction = 1.0  # a detection with u above it is unknown
 
 
 class SetDetectorConfig(DetectorConfig):
@@ -84,6 +86,13 @@ class SetDetectorConfig(DetectorConfig):
         return self.postprocess.score_floor
 
     @property
+    def says_unknown(self) -> bool:
+        return self.postprocess.unknown_threshold < 1
+
+    def without_thresholds(self) -> Self:
+        return self.model_copy(update={"postprocess": self.postprocess.model_copy(update={"unknown_threshold": 1.0})})
+
+    @property
     def last_stride(self) -> int:
         """32, unless the backbone's last stage is dilated."""
         return 16 if self.backbone.options.get("output_stride") == 16 else 32
@@ -126,7 +135,7 @@ class SetDetector(Detector):
         grid = Grid.of(batch, self.strides, self.MASKS_PADDING)
         return self.decode(self.encode(batch, grid), grid, Targets.of(batch, self._frames(batch)), None)[0]
 
-    def predict(self, batch: Batch) -> list[Detections]:
+    def detect(self, batch: Batch) -> tuple[Detections, Tensor]:
         outputs, frames = self.outputs(batch).outputs, self._frames(batch)[:, None]
         by_layer = self.head.probabilities(outputs.logits)
         queries, labels, scores = self._best_pairs(by_layer[-1])
@@ -140,8 +149,11 @@ class SetDetector(Detector):
             *(clip(to_corners(boxes) * frames, batch.sizes), scores, labels, uncertainty, aleatoric, epistemic),
             classes=self.classes,
             box_spread=spread and spread.scaled(frames),
-        ).to("cpu")
-        return [image[image.scores >= self.config.score_floor] for image in found.unbind()]
+        )
+        reported = scores >= self.config.score_floor
+        if self.config.says_unknown:
+            return flag_uncertain(found, reported, self.config.postprocess.unknown_threshold)
+        return found, reported
 
     def _best_pairs(self, probabilities: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[B, Q, K] to the queries, labels and scores [B, N] of the detections, by falling score."""
@@ -150,7 +162,7 @@ class SetDetector(Detector):
             best, labels = probabilities.max(-1)
             scores, queries = best.topk(min(most, best.shape[1]))
             return queries, take(labels, queries), scores
-        scores, pairs = probabilities.flatten(1).topk(min(most, probabilities[0].numel()))
+        scores, pairs = probabilities.flatten(1).topk(min(most, probabilities.shape[1] * len(self.classes)))
         return pairs // len(self.classes), pairs % len(self.classes), scores
 
     def _frames(self, batch: Batch) -> Tensor:

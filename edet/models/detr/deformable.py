@@ -114,7 +114,7 @@ class DeformableDetr(SetDetector):
             objects = replace(targets, labels=torch.zeros_like(targets.labels))
             others.append(Supervised("proposal_", proposals, objects, self.proposal_head, self.proposal_box_head))
         else:
-            positions, contents = self.queries.expand(len(memory), -1, -1).chunk(2, -1)
+            positions, contents = self.queries.expand(memory.shape[0], -1, -1).chunk(2, -1)
             references = self.reference_points(positions).sigmoid()
         outputs = self.decoder(contents, references, lambda _: positions, None, memory, grid, self.head, self.box_head)
         return [Supervised("", outputs, targets, self.head, self.box_head), *others]
@@ -123,7 +123,7 @@ class DeformableDetr(SetDetector):
         """The best boxes [B, Q, 4], and the predictions behind them. Training needs those of every position."""
         priors, usable = grid.priors()
         features = self.proposal_features(memory * usable)
-        logits, priors = self.proposal_head(features), priors.expand(len(memory), -1, -1)
+        logits, priors = self.proposal_head(features), priors.expand(memory.shape[0], -1, -1)
         best = best_positions(self.proposal_head.probabilities(logits), self.config.queries)
         if not everywhere:
             features, logits, priors = (take(values, best) for values in (features, logits, priors))

@@ -79,7 +79,7 @@ class Detr(SetDetector):
 
     def decode(self, memory: Tensor, grid: Grid, targets: Targets, batch: Batch | None) -> list[Supervised]:
         keys = memory + grid.encoding(self.config.width, _CELL_OFFSET)
-        queries, layers = self.queries.new_zeros(len(memory), *self.queries.shape), []
+        queries, layers = self.queries.new_zeros(memory.shape[0], *self.queries.shape), []
         for number, layer in enumerate(self.decoder):
             queries = layer(queries, self.queries, None, keys, memory, _visible(grid))
             features = self.decoder_norm(queries)

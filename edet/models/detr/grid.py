@@ -23,10 +23,12 @@ class Grid:
     def of(cls, batch: Batch, strides: tuple[int, ...], masked: bool = True) -> "Grid":
         """Without `masked`, padding counts as part of the image."""
         canvas, device = batch.images.shape[2:], batch.images.device
-        shapes = tuple((math.ceil(canvas[0] / stride), math.ceil(canvas[1] / stride)) for stride in strides)
+        shapes = tuple(((canvas[0] + stride - 1) // stride, (canvas[1] + stride - 1) // stride) for stride in strides)
 
         def extent(cells: int, axis: int) -> Tensor:
-            first_pixels = (torch.arange(cells, device=device) * (canvas[axis] / cells)).floor()
+            first_pixels = (
+                torch.arange(cells, device=device) * torch.full((), canvas[axis] / cells, device=device)
+            ).floor()
             return ((first_pixels < batch.sizes[:, axis, None]) | (not masked)).sum(1)
 
         extents = [torch.stack([extent(width, 1), extent(height, 0)], -1) for height, width in shapes]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -56,7 +57,7 @@ class DeformableDecoder(nn.ModuleList):
 
 def best_positions(probabilities: Tensor, count: int) -> Tensor:
     """The positions [B, Q] that become queries, from probabilities [B, P, K]. A tiny image has fewer than `count`."""
-    return probabilities.detach().amax(-1).topk(min(count, probabilities.shape[1])).indices
+    return probabilities.detach().amax(-1).topk(torch.sym_min(count, probabilities.shape[1])).indices
 
 
 def _moved(references: Tensor, deltas: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny
@@ -17,6 +17,7 @@ from edet.models.rcnn.heads import HeadConfig, parse_head_config
 from edet.models.rcnn.postprocess import PostprocessConfig, select_detections
 from edet.models.rcnn.rois import RoiConfig, SampledRois, sample_rois
 from edet.models.rcnn.rpn import RegionProposalNetwork, RpnConfig
+from edet.models.rcnn.spread import BoxHeadConfig, SpreadHead
 from edet.ops.boxes import clip, decode, encode, has_area
 from edet.ops.pyramid import Pyramid
 from edet.structures import Batch, Detections
@@ -35,6 +36,7 @@ class FasterRcnnConfig(DetectorConfig):
     head: Annotated[SerializeAsAny[HeadConfig], BeforeValidator(parse_head_config)] = Field(
         default_factory=lambda: parse_head_config({})
     )
+    box_head: BoxHeadConfig = BoxHeadConfig()
     postprocess: PostprocessConfig = PostprocessConfig()
 
     def build(self, classes: tuple[str, ...], load_pretrained: bool = False) -> Detector:
@@ -47,6 +49,13 @@ class FasterRcnnConfig(DetectorConfig):
     @property
     def needs_fitting(self) -> bool:
         return self.head.NEEDS_FITTING
+
+    @property
+    def says_unknown(self) -> bool:
+        return self.head.SAYS_UNKNOWN
+
+    def without_thresholds(self) -> Self:
+        return self.model_copy(update={"head": self.head.without_thresholds()})
 
 
 def _tower(in_features: int, width: int) -> nn.Module:
@@ -66,19 +75,25 @@ class FasterRcnn(Detector):
         self.box_tower = _tower(pooled_width, width)
         self.box_deltas = Float32Linear(width, 4, std=0.001)  # one box for all classes, unknown included
         self.head = config.head.build(width, len(classes))
+        self.spread = SpreadHead(config.box_head, width) if config.box_head.name == "nig" else None
 
     def loss(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         pyramid, rois, pooled = self._sample(batch)
         first = (slice(None), slice(rois.foreground_slots))  # only foreground has a box loss
-        deltas = self.box_deltas(self.box_tower(pooled[first]))
+        box_features = self.box_tower(pooled[first])
+        deltas = self.box_deltas(box_features)
         box_error = (deltas - encode(rois.objects[first], rois.boxes[first], _DELTA_WEIGHTS)).abs().sum(-1)
-        return {
+        terms = {
             **self.rpn.loss(pyramid, batch),
             "box": rois.mean(box_error * rois.foreground[first]),
             **self.head.loss(self.class_tower(pooled), rois, progress),
         }
+        if self.spread is not None:
+            boxes = clip(decode(deltas, rois.boxes[first], _DELTA_WEIGHTS), batch.sizes)
+            terms["nig"] = self.spread.loss(box_features, boxes, rois)
+        return terms
 
-    def predict(self, batch: Batch) -> list[Detections]:
+    def detect(self, batch: Batch) -> tuple[Detections, Tensor]:
         pyramid = self.fpn(self.backbone(batch))
         proposals = self.rpn.propose(pyramid, batch.sizes, self.config.rpn.test_candidates)
         pooled = self._pool(pyramid, proposals.boxes)
@@ -86,10 +101,14 @@ class FasterRcnn(Detector):
         scores = self.head.score(self.class_tower(pooled))
         # Most RoIs are plain background, and need no box.
         wanted = proposals.filled & ((scores.known.amax(-1) > self.config.score_floor) | scores.discovered)
-        pooled, deltas = pooled[wanted], torch.zeros_like(proposals.boxes)
-        deltas[wanted] = self.box_deltas(self.box_tower(pooled))
-        boxes = clip(decode(deltas, proposals.boxes, _DELTA_WEIGHTS), batch.sizes)
-        return select_detections(boxes, wanted & has_area(boxes), scores, self.config.postprocess, self.classes)
+        if torch.compiler.is_exporting():
+            features = self.box_tower(pooled)
+        else:
+            chosen = self.box_tower(pooled[wanted])
+            features = chosen.new_zeros(*wanted.shape, chosen.shape[1]).index_put_((wanted,), chosen)
+        boxes = clip(decode(self.box_deltas(features), proposals.boxes, _DELTA_WEIGHTS), batch.sizes)
+        spread = None if self.spread is None else self.spread.describe(features, boxes)
+        return select_detections(boxes, wanted & has_area(boxes), scores, self.config.postprocess, self.classes, spread)
 
     def finish_step(self) -> None:
         self.head.finish_step()
@@ -104,8 +123,11 @@ class FasterRcnn(Detector):
         kept = fitting if classes == self.classes else set()
         if fresh := [key for key in head if key not in kept]:
             log.info("The classes or the head differ from model.weights, so these start afresh: %s", ", ".join(fresh))
-        loaded = {key: value for key, value in weights.items() if key in kept or not key.startswith("head.")}
-        self.load_state_dict(head | loaded)
+        loaded = {
+            key: value for key, value in weights.items() if key in kept or not key.startswith(("head.", "spread."))
+        }
+        spread = {key: weights.get(key, value) for key, value in self.state_dict().items() if key.startswith("spread.")}
+        self.load_state_dict(head | loaded | spread)
 
     def _sample(self, batch: Batch) -> tuple[Pyramid, SampledRois, Tensor]:
         """The pyramid, labelled RoIs, and their pooled features."""

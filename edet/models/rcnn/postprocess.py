@@ -8,7 +8,7 @@ from edet.labels import UNKNOWN
 from edet.models.rcnn.heads import RoiScores
 from edet.ops.boxes import best_after_nms, take
 from edet.settings import Fraction, Settings
-from edet.structures import Detections
+from edet.structures import BoxSpread, Detections
 
 
 class PostprocessConfig(Settings):
@@ -19,12 +19,17 @@ class PostprocessConfig(Settings):
 
 
 def select_detections(
-    boxes: Tensor, usable: Tensor, scores: RoiScores, config: PostprocessConfig, classes: tuple[str, ...]
-) -> list[Detections]:
-    """boxes [B, R, 4]; usable bool [B, R]."""
+    boxes: Tensor,
+    usable: Tensor,
+    scores: RoiScores,
+    config: PostprocessConfig,
+    classes: tuple[str, ...],
+    spread: BoxSpread | None = None,
+) -> tuple[Detections, Tensor]:
+    """boxes [B, R, 4]; usable bool [B, R]. Returns what `Detector.detect` does."""
     count, device = boxes.shape[1], boxes.device
-    pair_rois = torch.arange(count, device=device).repeat_interleave(len(classes))
-    pair_labels = torch.arange(len(classes), device=device).repeat(count)
+    pair_ids = torch.arange(count * len(classes), device=device)
+    pair_rois, pair_labels = pair_ids // len(classes), pair_ids % len(classes)
     pair_scores = scores.known.flatten(1)
     candidate = (pair_scores > config.score_floor) & usable[:, pair_rois]
     pairs, kept = best_after_nms(
@@ -42,16 +47,18 @@ def select_detections(
     # Lifted above the floor, which every reported detection clears; their order stays.
     unknown_scores = config.score_floor + (1 - config.score_floor) * take(scores.unknown, unknown_rois)
 
-    rois = torch.cat([known_rois, unknown_rois], 1)
-    columns = (
-        take(boxes, rois),
-        torch.cat([take(pair_scores, pairs), unknown_scores], 1),
-        torch.cat([pair_labels[pairs], torch.full_like(unknown_rois, UNKNOWN)], 1),
-        *(take(field, rois) for field in (scores.uncertainty, scores.aleatoric, scores.epistemic)),
-        torch.cat([kept & ~rejected, found], 1),
+    final_scores = torch.cat([take(pair_scores, pairs), unknown_scores], 1)
+    order = final_scores.argsort(dim=1, descending=True, stable=True)
+    rois = take(torch.cat([known_rois, unknown_rois], 1), order)
+    labels = torch.cat([pair_labels[pairs], torch.full_like(unknown_rois, UNKNOWN)], 1)
+    detections = Detections(
+        boxes=take(boxes, rois),
+        scores=take(final_scores, order),
+        labels=take(labels, order),
+        uncertainty=take(scores.uncertainty, rois),
+        aleatoric=take(scores.aleatoric, rois),
+        epistemic=take(scores.epistemic, rois),
+        classes=classes,
+        box_spread=spread and spread.take(rois),
     )
-    detections = []
-    for *fields, reported in zip(*(column.cpu() for column in columns), strict=True):
-        image = Detections(*fields, classes=classes)[reported]  # type: ignore[misc]
-        detections.append(image[image.scores.argsort(descending=True, stable=True)])
-    return detections
+    return detections, take(torch.cat([kept & ~rejected, found], 1), order)

@@ -67,7 +67,7 @@ class RegionProposalNetwork(nn.Module):
 
     def dense_outputs(self, level: Tensor) -> Tensor:
         """A map [B, C, H, W] to each anchor's logit and deltas, [B, H × W × ratios, 5]."""
-        return self.predictor(self.conv.convolve(level, "relu").permute(0, 2, 3, 1)).reshape(len(level), -1, 5)
+        return self.predictor(self.conv.convolve(level, "relu").permute(0, 2, 3, 1)).reshape(level.shape[0], -1, 5)
 
     def sparse_outputs(self, pyramid: Pyramid, anchor_ids: Tensor) -> Tensor:
         """The rows of `dense_outputs` for anchors [B, N] alone: [B, N, 5].
@@ -88,11 +88,16 @@ class RegionProposalNetwork(nn.Module):
         outputs, ids, levels, first_id = [], [], [], 0
         for number, level in enumerate(pyramid.maps):
             dense = self.dense_outputs(level)
-            best = dense[..., 0].topk(min(candidates, dense.shape[1])).indices
+            positions = dense.shape[1]
+            if torch.compiler.is_exporting():  # one count for any size of image, which halves the time to trace
+                dense, count = F.pad(dense, (0, 0, 0, candidates), value=-torch.inf), candidates
+            else:
+                count = min(candidates, positions)
+            best = dense[..., 0].topk(count).indices
             outputs.append(take(dense, best))
-            ids.append(best + first_id)
+            ids.append(best.clamp(max=positions - 1) + first_id)
             levels.append(torch.full_like(best[0], number))
-            first_id += dense.shape[1]
+            first_id += positions
         output, anchor_ids = torch.cat(outputs, 1), torch.cat(ids, 1)
         logits = output[..., 0]
         boxes = clip(decode(output[..., 1:], torch.cat(anchors)[anchor_ids], _DELTA_WEIGHTS), sizes)

@@ -1,6 +1,7 @@
 """Reading high uncertainty as unknown: the scores that EOD's Algorithm 1 takes."""
 
 from dataclasses import replace
+from typing import ClassVar, Self
 
 from torch import Tensor
 
@@ -9,8 +10,13 @@ from edet.settings import Fraction
 
 
 class ThresholdConfig(HeadConfig):
+    SAYS_UNKNOWN: ClassVar[bool] = True
+
     foreground_threshold: Fraction = 0.02  # τ_f; 1 turns the branch off
     background_threshold: Fraction = 0.01  # τ_b; likewise
+
+    def without_thresholds(self) -> Self:
+        return self.model_copy(update={"foreground_threshold": 1.0, "background_threshold": 0.0})
 
     def flag_unknowns(self, scores: RoiScores, background: Tensor) -> RoiScores:
         """background: [B, R], its probability."""

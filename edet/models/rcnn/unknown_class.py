@@ -1,6 +1,7 @@
 """What the baselines that give "unknown" a logit of its own have in common. That logit is the last."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from pydantic import NonNegativeInt
@@ -12,6 +13,8 @@ from edet.settings import Fraction
 
 
 class UnknownClassConfig(HeadConfig):
+    SAYS_UNKNOWN: ClassVar[bool] = True
+
     spare_logits: NonNegativeInt = 60  # OpenDet's code leaves COCO's other classes in the softmax, never as a target
     unknown_floor: Fraction = 0.05  # an RoI whose unknown probability exceeds this gives an unknown detection
 

@@ -4,12 +4,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
-from edet.evidential import Float32Linear, NormalInverseGamma, nig_loss
+from edet.models.box_spread import describe_spread, own_sides, spread_layer, spread_loss
 from edet.models.detr.box_heads import point
 from edet.structures import BoxSpread
-
-_UNTRAINED = (0.54, 0.54, -4.6)  # raw ν, α and β: ν = 1, α = 2 and a Student-t scale of 0.1
-_SMALLEST_SIDE = 1e-3
 
 
 class Config(point.Config):
@@ -29,30 +26,18 @@ class NigBoxHead(point.BoxHead):
     def __init__(self, config: Config, width: int, layers: int, shared: bool) -> None:
         super().__init__(config, width, layers, shared)
         # Never shared: the first layer gives a whole spread, and the others a correction.
-        spreads = [Float32Linear(width, 4 * 3, std=0) for _ in range(layers)]
-        with torch.no_grad():
-            spreads[0].bias.copy_(torch.tensor(_UNTRAINED).repeat(4))
-        self.spreads = nn.ModuleList(spreads)
+        self.spreads = nn.ModuleList(spread_layer(width, correction=layer > 0) for layer in range(layers))
 
     def spread_change(self, hidden: Tensor, layer: int) -> Tensor:
         return self.spreads[layer](hidden)
 
     def losses(self, boxes: Tensor, spreads: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        unit = self._unit(boxes)
-        outputs = _outputs((boxes if self.config.trains_mean else boxes.detach()) / unit, spreads)
-        loss = nig_loss(outputs, targets / unit, self.config.regularizer_weight).sum(-1)
+        means = boxes if self.config.trains_mean else boxes.detach()
+        loss = spread_loss(means, spreads, targets, self._unit(boxes), self.config.regularizer_weight)
         return {**super().losses(boxes, spreads, targets), "nig": self.config.nig_weight * loss}
 
     def describe(self, boxes: Tensor, spreads: Tensor) -> BoxSpread:
-        p = NormalInverseGamma(_outputs(boxes, spreads))
-        return BoxSpread(p.aleatoric, p.epistemic, p.scale, p.degrees_of_freedom).scaled(self._unit(boxes))
+        return describe_spread(spreads, self._unit(boxes))
 
     def _unit(self, boxes: Tensor) -> Tensor:
-        """[..., 4]: what an error of 1 is, for each of cx, cy, w and h."""
-        sides = boxes.detach()[..., 2:].clamp(min=_SMALLEST_SIDE)
-        return torch.cat([sides, sides], -1) if self.config.relative else torch.ones_like(boxes)
-
-
-def _outputs(means: Tensor, spreads: Tensor) -> Tensor:
-    """[..., 4] and [..., 12] to raw (γ, ν, α, β): [..., 4, 4]."""
-    return torch.cat([means[..., None], spreads.unflatten(-1, (4, 3))], -1)
+        return own_sides(boxes) if self.config.relative else torch.ones_like(boxes)

@@ -56,6 +56,7 @@ class Head(nn.Module, ABC):
 
 class HeadConfig(Settings, ABC):
     NEEDS_FITTING: ClassVar[bool] = False
+    SAYS_UNKNOWN: ClassVar[bool] = False
 
     name: str
     cosine_scale: PositiveFloat | None = 20.0  # null gives a linear classifier
@@ -63,6 +64,9 @@ class HeadConfig(Settings, ABC):
     @abstractmethod
     def build(self, in_features: int, num_classes: int) -> Head:
         """`num_classes` counts the known classes, without background."""
+
+    def without_thresholds(self) -> Self:
+        return self
 
 
 def parse_head_config(values: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,8 @@ _RIVALS = 81  # logits beside the unknown one in their code
 
 
 class Config(HeadConfig):
+    SAYS_UNKNOWN: ClassVar[bool] = True
+
     rate: float = Field(default=0.5, ge=0, lt=1)
     passes: PositiveInt = 30
     entropy_threshold: NonNegativeFloat = 0.25 * math.log(_RIVALS)  # in nats

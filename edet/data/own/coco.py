@@ -1,0 +1,33 @@
+"""One COCO label file, or a folder with one for each part."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from edet.data import coco
+from edet.data.own.folders import files_in, image_id
+from edet.data.own.parts import Parts, part_named
+from edet.data.records import Record, Split, merged_classes
+from edet.errors import EdetError
+
+
+def read(name: str, path: Path) -> tuple[Split, Parts]:
+    files = files_in(path, {".json"}) if path.is_dir() else [path]
+    files = [file for file in files if file.name.startswith("instances_")] or files  # not captions or keypoints
+    if not files:
+        raise EdetError(f"{path} holds no COCO label file (.json).")
+    splits = [coco.read_split(name, file) for file in files]
+    if len(splits) == 1:
+        return splits[0], [None] * len(splits[0].records)
+    # Each file numbers its images and categories in its own way, so paths and places take over.
+    classes, records, parts = merged_classes(splits), dict[str, Record](), {}
+    for file, split in zip(files, splits, strict=True):
+        for record in split.with_classes(classes).records:
+            assert record.file is not None
+            own_id = image_id(record.file, path)
+            if own_id in records:
+                raise EdetError(
+                    f"{records[own_id].origin} and {file} label the same image. Remove one, or name one file."
+                )
+            records[own_id], parts[own_id] = replace(record, id=own_id), part_named(file.relative_to(path))
+    ids = {"category_ids": tuple(range(len(classes))), "image_ids": tuple(records)}
+    return Split(name, classes, list(records.values()), benchmark="coco", **ids), list(parts.values())  # type: ignore[arg-type]

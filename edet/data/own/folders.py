@@ -1,0 +1,91 @@
+"""What the formats with one label file an image have in common."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from edet.data.images import SUFFIXES
+from edet.data.own import PARTS
+from edet.data.own.parts import Parts, part_named
+from edet.data.records import Record, Split
+from edet.errors import EdetError
+from edet.files import read_text
+from edet.labels import UNKNOWN, find_class
+from edet.metrics.boxes import area
+
+log = logging.getLogger(__name__)
+
+_IMAGE_FOLDERS = ("images", "jpegimages", "image_2")  # preferred to masks and the other camera, which share names
+
+
+def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """At any depth, without hidden files and what macOS adds to archives."""
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # a link that leads back up
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(path for path in found if path.suffix.lower() in suffixes)
+
+
+def image_id(image: Path, root: Path) -> str:
+    return Path(os.path.relpath(image, root)).with_suffix("").as_posix()
+
+
+def pair_with_images(root: Path, labels: list[Path]) -> dict[Path, Path]:
+    """Each label file's image: the nearest one of the same name. One that has none gets a path that does not exist."""
+    by_stem = defaultdict(list)
+    for image in files_in(root, SUFFIXES):
+        by_stem[image.stem.casefold()].append(image)
+
+    def nearness(label: Path, image: Path) -> tuple[int, bool]:
+        return len({*label.parent.parts} & {*image.parent.parts}), image.parent.name.lower() in _IMAGE_FOLDERS
+
+    labels_of: dict[Path, Path] = {}
+    for label in labels:
+        candidates = by_stem.get(label.stem.casefold()) or [label.with_suffix(".jpg")]
+        *others, image = sorted(candidates, key=lambda image: nearness(label, image))
+        if others and nearness(label, others[-1]) == nearness(label, image):
+            raise EdetError(f"{label} could be the labels of {others[-1]} or of {image}. Rename or remove one.")
+        if labels_of.setdefault(image, label) != label:
+            raise EdetError(f"{labels_of[image]} and {label} are both named after {image}. Is an image missing?")
+    folders = {image.parent for image in labels_of}
+    if bare := [
+        image for each in by_stem.values() for image in each if image.parent in folders and image not in labels_of
+    ]:
+        log.warning("%d images have no label file, such as %s, and are left out.", len(bare), bare[0])
+    return {label: image for image, label in labels_of.items()}
+
+
+def parts_in(root: Path, images: Iterable[Path]) -> Parts:
+    """By the id lists in ImageSets/ or ImageSets/Main/, or else by the folders' names."""
+    folders = (root / "ImageSets" / "Main", root / "ImageSets")
+    lists = {path.stem.lower(): path for folder in folders for path in folder.glob("*.txt")}
+    if "train" not in lists and "trainval" in lists:
+        lists["train"] = lists["trainval"]
+    # An image in two lists takes the earlier part, so that none is both learnt and scored.
+    listed = {
+        line.strip(): part for part in reversed(PARTS) if part in lists for line in read_text(lists[part]).splitlines()
+    }
+    return [listed.get(image.stem) if listed else part_named(image.parent.relative_to(root)) for image in images]
+
+
+def classes_among(names: Iterable[str]) -> tuple[str, ...]:
+    """In alphabetical order, with spellings that differ only in letter case as one."""
+    classes: tuple[str, ...] = ()
+    for name in sorted({name.strip() for name in names}, key=lambda name: (name.casefold(), name)):
+        classes += (name,) * (find_class(name, classes) == UNKNOWN)
+    return classes
+
+
+def scored_as_coco(name: str, classes: tuple[str, ...], records: Sequence[Record]) -> Split:
+    """With COCO's AP beside the open-set metrics. In result files, category ids count from 0."""
+    sized = [replace(record, areas=area(record.boxes)) for record in records]
+    image_ids = tuple(record.id for record in records)
+    return Split(name, classes, sized, benchmark="coco", category_ids=tuple(range(len(classes))), image_ids=image_ids)
