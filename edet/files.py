@@ -1,5 +1,6 @@
 """Reading the user's text files, and writing files so that a crash leaves the old or the new one."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Callable, Iterator
@@ -7,15 +8,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
+from uuid import uuid4
 
 from edet.errors import EdetError
 
 Row = TypeVar("Row")
 
+# In MB. Large ones hold a whole split's labels or results; COCO train2017's labels have 470.
+SMALL_FILE, LARGE_FILE = 100, 8000
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LONGEST_NAME = 230  # leaves room for a suffix within the usual 255 bytes
 
 
-def read_text(path: Path) -> str:
+def require_size(path: Path, most_megabytes: int = SMALL_FILE) -> None:
+    if (megabytes := path.stat().st_size / 1e6) > most_megabytes:
+        raise EdetError(f"{path} has {megabytes:,.1f} MB, and edet reads no such file above {most_megabytes:,} MB.")
+
+
+def read_text(path: Path, most_megabytes: int = SMALL_FILE) -> str:
+    require_size(path, most_megabytes)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -40,7 +51,7 @@ def blamed_on(path: Path, kind: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise EdetError(f"{path} is not a valid {kind}: the key {error} is missing") from error
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
+    except (AttributeError, IndexError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise EdetError(f"{path} is not a valid {kind}: {error}") from error
 
 
@@ -65,13 +76,17 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     `durable` also waits for the disk, which guards against a power cut but is too slow for many small files.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(f".{path.name[:50]}.{uuid4().hex[:8]}.partial")  # two commands may write one file
     try:
         yield scratch
         if durable:
             with scratch.open("rb+") as written:
                 os.fsync(written.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise OSError(error.errno, f"{error.strerror}. What was there before is unchanged", str(path)) from error
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 

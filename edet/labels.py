@@ -23,4 +23,7 @@ def find_class(name: str, classes: tuple[str, ...]) -> int:
 
     if name in classes:
         return classes.index(name)
-    return next((index for index, other in enumerate(classes) if canonical(other) == canonical(name)), UNKNOWN)
+    same = (
+        index for key in (str.casefold, canonical) for index, other in enumerate(classes) if key(other) == key(name)
+    )
+    return next(same, UNKNOWN)

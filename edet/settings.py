@@ -1,7 +1,9 @@
 """The base of every configuration section, and reading YAML into one. Each is declared beside the code that uses it."""
 
 import pkgutil
+from collections.abc import Iterator
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -12,6 +14,8 @@ from edet.errors import EdetError, suggest
 from edet.files import read_text
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+
+_YAML_MEGABYTES, _MOST_YAML_VALUES = 1, 200_000
 
 
 def _rising(ramp: tuple[float, float]) -> tuple[float, float]:
@@ -79,13 +83,34 @@ def find_yaml(name: str, folder: Path, choices: dict[str, Path], kind: str) -> P
 def parse_yaml(text: str, origin: str, as_text: bool = False) -> Any:
     """`as_text` leaves every value a string. Neither loader builds objects or runs code."""
     try:
+        _check_tree(yaml.compose(text, yaml.SafeLoader), origin, count())
         return yaml.load(text, yaml.BaseLoader if as_text else yaml.SafeLoader)
-    except yaml.YAMLError as error:
+    except (RecursionError, ValueError, yaml.YAMLError) as error:
         raise EdetError(f"{origin} is not valid YAML: {error}") from error
 
 
+def _check_tree(node: yaml.Node | None, origin: str, visits: Iterator[int]) -> None:
+    """PyYAML lets a repeated key replace the first, and a few nested aliases stand for billions of values."""
+    if next(visits) > _MOST_YAML_VALUES:
+        raise EdetError(f"{origin} stands for more than {_MOST_YAML_VALUES:,} values.")
+    if isinstance(node, yaml.MappingNode):
+        keys = set()
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise ValueError(f"the key on line {key.start_mark.line + 1} is not a word")
+            if key.value in keys and key.value != "<<":
+                raise EdetError(
+                    f"{origin}, line {key.start_mark.line + 1}: '{key.value}' is given twice. Join the two."
+                )
+            keys.add(key.value)
+            _check_tree(value, origin, visits)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_tree(item, origin, visits)
+
+
 def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
-    values = parse_yaml(read_text(path), str(path), as_text)
+    values = parse_yaml(read_text(path, _YAML_MEGABYTES), str(path), as_text)
     if not isinstance(values, dict):
         raise EdetError(f"{path} must hold `key: value` lines.")
     return values

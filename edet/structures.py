@@ -23,9 +23,15 @@ from edet.ops.boxes import take
 INTERVAL_LEVEL = 0.9  # of the box intervals that are drawn, saved and scored
 
 
+def checked_level(level: float) -> float:
+    if not 0 < level < 1:
+        raise EdetError(f"A level is a probability strictly between 0 and 1, such as 0.9, not {level}.")
+    return level
+
+
 def edge_level(level: float) -> float:
     """What each edge needs if a box is to hold with probability `level`: a quarter of the misses."""
-    return 1 - (1 - level) / 4
+    return 1 - (1 - checked_level(level)) / 4
 
 
 class _TensorFields:
@@ -118,7 +124,7 @@ class ConformalBox(_TensorFields):
 
     def edge_reach(self, level: float) -> Tensor:
         count = len(self.errors)
-        rank = math.ceil((count + 1) * level - 1e-9)
+        rank = math.ceil((count + 1) * checked_level(level) - 1e-9)
         if rank > count:
             raise EdetError(
                 f"The run was calibrated on {count} objects, which back no level above {count / (count + 1):.4f}. "
@@ -190,8 +196,6 @@ class Detections(_TensorFields):
             raise EdetError(
                 "This model gives no box intervals. Run `edet calibrate`, or train with model.box_head.name=nig."
             )
-        if not 0 < level < 1:
-            raise EdetError(f"A level is a probability strictly between 0 and 1, such as 0.9, not {level}.")
         return source.edge_reach(level)
 
     def box_interval(self, level: float = INTERVAL_LEVEL) -> tuple[Tensor, Tensor]:

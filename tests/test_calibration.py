@@ -64,12 +64,25 @@ def test_on_new_images_each_part_keeps_its_promise(scores):
     assert flagged == pytest.approx(10, abs=2) and unflagged == 0
 
 
-def test_unknown_objects_and_what_lies_on_them_take_no_part():
+def test_unknown_objects_move_no_threshold_and_a_known_class_on_one_is_false():
     detections, objects = simulated(30, 0)
     first = objects.boxes[:, 0] == 20
     marked = replace(objects, labels=np.where(first, -1, 0))
     gone = [found[1:] if first[objects.images == image].any() else found for image, found in enumerate(detections)]
-    assert fitted(detections, marked, flag_rate=0.1) == fitted(gone, objects[~first], flag_rate=0.1)
+    thresholds = [
+        fitted(*data, flag_rate=0.1).uncertainty_threshold for data in ((detections, marked), (gone, objects[~first]))
+    ]
+    assert thresholds[0] == thresholds[1] and fitted(detections, marked) == fitted(detections, objects[~first])
+
+
+def test_the_rate_holds_for_a_model_that_finds_few_objects_and_calls_many_unknown():
+    def weak(seed):
+        detections, objects = simulated(300, seed)
+        rows = torch.arange(20) % 6
+        return [replace(found, labels=-(rows == 1).long())[rows < 2] for found in detections], objects
+
+    calibration, (detections, objects) = fitted(*weak(0), flag_rate=0.1), weak(1)
+    assert known_flagged(as_results(list(map(calibration, detections))), objects) == pytest.approx(10, abs=3)
 
 
 def test_the_models_own_unknowns_are_cut_to_the_rate():
@@ -182,3 +195,11 @@ def test_a_fit_is_not_used_with_other_settings_and_survives_a_failed_one(own_run
     with pytest.raises(EdetError, match="is damaged"):
         edet.load(run)
     assert edet.load(run, raw=True).predict(noise(60, 60))[0].box_conformal is None
+
+
+def test_training_again_refits_only_for_other_calibration_settings(own_run, tmp_path):
+    run = shutil.copytree(own_run, tmp_path / "run")
+    edet.calibrate(run, flag_rate=0.2)
+    for overrides, rate in (([], 0.2), (["calibration.flag_rate=0"], 0)):
+        edet.train(own_run / "config.yaml", overrides, run)
+        assert Run.open(run).load_calibration().calibration.flag_rate == rate

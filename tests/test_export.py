@@ -24,8 +24,8 @@ from edet.engine.stored_calibration import StoredCalibration
 CASES = {
     "rcnn": ({**TINY["model"], "box_head": {"name": "nig"}}, {}, True),
     "detr": ({**DETRS["detr"], **EVIDENTIAL}, {"bucket": 1, "round_down": True}, False),
-    "deformable": ({**DETRS["deformable_two_stage"], "decoder_layers": 1}, {"aspect_ratio": 1.5}, True),
-    "rt": ({**DETRS["rt"], **EVIDENTIAL, "decoder_layers": 1}, {}, True),
+    "deformable": ({**DETRS["deformable_two_stage"], "decoder_layers": 1}, {"bucket": 1}, True),
+    "rt": ({**DETRS["rt"], **EVIDENTIAL, "decoder_layers": 1}, {"aspect_ratio": 1.5}, True),
 }
 
 

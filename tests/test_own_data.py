@@ -187,3 +187,32 @@ def test_one_command_trains_holds_out_and_calibrates(own_run):
 def test_a_relative_path_is_stored_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert load_config("yolo:mine").data.train == (f"yolo:{tmp_path / 'mine'}#train",)
+
+
+@pytest.mark.parametrize("layout", ["darknet", "cvat yolo", "nested voc", "one coco file"])
+def test_no_image_that_the_files_hold_out_is_trained_on(layout, tmp_path):
+    stems = {part: [f"{part[0]}{number}" for number in range(12)] for part in ("train", "Validation")}
+    content = {"images": [], "categories": [{"id": 1, "name": "cat"}]}
+    for part, stem in [(key, each) for key in stems for each in stems[key]]:
+        name = f"{part}/{stem}.jpg" if layout == "one coco file" else f"set/obj/cam/{stem}.jpg"
+        write(tmp_path / name, noise(64, 48))
+        write((tmp_path / name).with_suffix(".txt"), "0 .5 .5 .2 .2")
+        write((tmp_path / name).with_suffix(".xml"), voc_xml([("cat", (1, 1, 9, 9))]))
+        content["images"].append({"id": stem, "file_name": name, "width": 64, "height": 48})
+    for part in stems:
+        write(tmp_path / f"{part}.txt", "".join(f"data/set/obj/cam/{stem}.jpg\n" for stem in stems[part]))
+        write(tmp_path / f"set/ImageSets/Main/{part}.txt", "".join(f"cam/{stem}\n" for stem in stems[part]))
+    write(tmp_path / "labels.json", json.dumps(content))
+    write(tmp_path / "runs/first/run.json", "{}")
+    if layout == "cvat yolo":
+        write(tmp_path / "data.yaml", "names: {0: cat}\npath: .\ntrain: train.txt\nValidation: Validation.txt")
+    spec = f"{({'nested voc': 'voc', 'one coco file': 'coco'}).get(layout, 'yolo')}:{tmp_path}"
+    train, val, test = (set(contents(read(f"{spec}#{part}"))) for part in ("train", "val", "test"))
+    assert train == set(stems["train"]) and val | test == set(stems["Validation"])
+
+
+def test_a_yolo_files_path_comes_before_a_folder_beside_it(tmp_path):
+    write_yolo(tmp_path, 1, "train")
+    write_yolo(tmp_path / "v2", 2, "train")
+    write(tmp_path / "v2.yaml", "names: [a, b, c]\npath: v2\ntrain: images/train")
+    assert ids(f"yolo:{tmp_path / 'v2.yaml'}") == {"v2/images/train/0", "v2/images/train/1"}

@@ -265,3 +265,12 @@ def test_the_box_spread_leaves_every_other_gradient_as_it_was():
     plain, spread = gradients("point"), gradients("nig")
     assert spread.pop("spread.layer.weight").any() and spread.pop("spread.layer.bias").any()
     torch.testing.assert_close(spread, plain, atol=0, rtol=0)
+
+
+def test_anchors_match_many_objects_in_parts_as_all_at_once(monkeypatch):
+    batch = batch_of(random_boxes(2, 300, extent=64).tolist(), [[0] * 300] * 2, slots=512)
+    rpn, anchors = RegionProposalNetwork(RpnConfig(), 6), random_boxes(500, extent=150)
+    in_parts = rpn.match(anchors, batch)
+    monkeypatch.setattr("edet.models.rcnn.rpn._OBJECTS_AT_ONCE", 512)
+    torch.testing.assert_close(in_parts, rpn.match(anchors, batch))
+    assert all(kind.any() for kind in in_parts)

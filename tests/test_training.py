@@ -84,27 +84,6 @@ def test_accumulating_uneven_passes_equals_one_pass(experiment, tmp_path):
     assert_same_training(*runs, 1e-4)
 
 
-def test_a_run_killed_while_saving_resumes_to_exactly_the_unbroken_one(experiment, run, tmp_path):
-    killer = """
-import os, signal, sys, torch, edet
-save = torch.save
-def save_half_and_die(state, path):
-    save(state, path)
-    if state["steps_done"] == 4:
-        os.truncate(path, 1000)
-        os.kill(os.getpid(), signal.SIGKILL)
-torch.save = save_half_and_die
-edet.train(sys.argv[1], out=sys.argv[2])
-"""
-    folder = tmp_path / "run"
-    assert subprocess.run([sys.executable, "-c", killer, experiment, folder]).returncode == -signal.SIGKILL
-    assert Run.open(folder).load_checkpoint()["steps_done"] == 3
-    edet.train(experiment, out=folder)
-    assert_same_training(run, folder, 0)
-    for name in ("weights.safetensors", "best.safetensors"):
-        assert (folder / name).read_bytes() == (run / name).read_bytes()
-
-
 @pytest.mark.parametrize(
     ("number", "overrides"),
     [

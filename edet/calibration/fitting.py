@@ -29,7 +29,8 @@ class TooLittleDataError(EdetError):
 def fit(detections: list[Detections], objects: Objects, labelled: np.ndarray, config: CalibrationConfig) -> Calibration:
     """`detections` come from the model without its own thresholds. `labelled`, bool [classes], says which of its
     classes the images are labelled for. Each part is fitted on what the parts before it leave."""
-    detections, objects = _apart_from_unknown_objects(detections, objects)
+    thresholds = _thresholds(*_apart_from_unknown_objects(detections, objects), config.flag_rate or 0)
+    objects = objects[objects.labels != UNKNOWN]  # from here on, a known class on one of those is just false
     has_spread = detections[0].box_spread is not None
     calibration = Calibration(flag_rate=config.flag_rate or 0, intervals=config.intervals if has_spread else "size")
 
@@ -42,7 +43,7 @@ def fit(detections: list[Detections], objects: Objects, labelled: np.ndarray, co
         matched, _, counted = Matcher(results, objects).match(MATCH_IOU)
         return results, so_far, matched, counted
 
-    calibration = calibration.model_copy(update=_thresholds(detections, objects, calibration.flag_rate))
+    calibration = calibration.model_copy(update=thresholds)
 
     results, _, matched, counted = judged()
     _require(int(np.sum(matched[counted] >= 0)), FEWEST_OBJECTS, "known objects are detected")
@@ -78,6 +79,11 @@ def _thresholds(detections: list[Detections], objects: Objects, rate: float) -> 
         return {"unknown_floor": 1.0}
     objects, results = objects[~objects.ignored], as_results(detections)
     floor = _exceeded_by(results.scores[results.labels == UNKNOWN], int(rate * len(objects.labels)))
+    # Some lie on known objects, and so are flags. They get at most half of those, or u would have nothing to decide.
+    best = top_detections(results, objects, MATCH_IOU)
+    on_objects = results[best[best >= 0]]
+    as_known = np.sum(top_detections(results[results.labels != UNKNOWN], objects, MATCH_IOU) >= 0)
+    floor = max(floor, _exceeded_by(on_objects.scores[on_objects.labels == UNKNOWN], int(rate * as_known / 2)))
     kept = (results.labels != UNKNOWN) | (results.scores > floor)
     uncertainty = torch.cat([found.uncertainty for found in detections]).double().numpy()
     uncertainty = np.where(results.labels == UNKNOWN, 1, uncertainty)[kept]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edet.data.records import Record, Split
-from edet.files import blamed_on, read_text
+from edet.files import LARGE_FILE, blamed_on, read_text
 
 _UNUSED_KEYS = ("segmentation", "keypoints")
 
@@ -22,7 +22,7 @@ def read_split(name: str, path: Path, image_folder: Path | None = None) -> Split
     """Classes are the file's categories in order of id, whatever those ids are."""
     with blamed_on(path, "COCO label file"):
         # Masks are most of train2017's 450 MB; dropping them while parsing saves gigabytes.
-        content = json.loads(read_text(path), object_hook=_without_masks)
+        content = json.loads(read_text(path, LARGE_FILE), object_hook=_without_masks)
         categories = sorted(content["categories"], key=lambda category: category["id"])
         # Roboflow adds a parent category with no objects, named after the project and so often after a class.
         used, names = (
@@ -66,7 +66,7 @@ def _find_image_folder(path: Path, file_names: list[str]) -> Path:
     folders named after the file come first."""
     here, subset = path.parent, path.stem.removeprefix("instances_")
     named = [parent / subset for parent in (here, here / "images", here.parent, here.parent / "images")]
-    folders = [*named, here, here / "images", here.parent / "images"]
+    folders = [*named, here, here / "images", here.parent / "images", here / "data"]
     return next((folder for folder in folders if any((folder / name).is_file() for name in file_names[:20])), here)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from edet.data.records import Split
 from edet.errors import EdetError
-from edet.files import blamed_on, read_text, write_text
+from edet.files import LARGE_FILE, blamed_on, read_text, write_text
 from edet.metrics.boxes import Results, to_xywh
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def read_results(path: Path, split: Split) -> Results:
         raise EdetError(f"{path} is a file, as COCO's results are, but {split.name} takes a folder of result files.")
     image_numbers, labels = ({str(i): n for n, i in enumerate(ids)} for ids in (split.image_ids, split.category_ids))
     with blamed_on(path, "COCO result file"):
-        entries = json.loads(read_text(path))
+        entries = json.loads(read_text(path, LARGE_FILE))
         if not isinstance(entries, list):
             raise ValueError("it must be a list of detections")
         images = np.array([image_numbers.get(str(entry["image_id"]), -1) for entry in entries], dtype=np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 
 from edet.data.records import Record, Split
 from edet.errors import EdetError, suggest
-from edet.files import read_text
+from edet.files import read_text, require_size
 from edet.labels import UNKNOWN, find_class
 
 CLASSES = (
@@ -50,6 +50,7 @@ def read_record(folder: Path, image_id: str) -> Record:
 
 def read_labels(path: Path, image: Path, image_id: str) -> tuple[Record, tuple[str, ...]]:
     """With its objects' class names, for the caller to turn into labels."""
+    require_size(path)
     try:
         root = ElementTree.parse(path).getroot()
         if root.tag != "annotation":

@@ -10,7 +10,7 @@ import numpy as np
 
 from edet.data.records import Split
 from edet.errors import EdetError, suggest
-from edet.files import read_text, write_text
+from edet.files import LARGE_FILE, read_text, write_text
 from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
 from edet.metrics.boxes import Results
 
@@ -96,7 +96,7 @@ def _class_files(folder: Path, classes: tuple[str, ...]) -> dict[int, Path]:
 
 def _read_file(path: Path) -> tuple[list[str], np.ndarray]:
     """Image ids, and [N, 5] scores and corners."""
-    lines = [line.strip() for line in read_text(path).splitlines()]
+    lines = [line.strip() for line in read_text(path, LARGE_FILE).splitlines()]
     filled = list(filter(None, lines))
     if (parsed := _parse(filled)) is not None:
         return parsed

@@ -83,10 +83,11 @@ def _held_out(run: Run, catalog: Catalog, splits: list[Split]) -> Split:
     for key, specs in {"data.train": run.config.data_to_learn, "data.test": run.config.data.test}.items():
         for spec in specs:
             try:
-                others = catalog.read(spec).records
+                marks = fingerprints(catalog.read(spec).records, like=records)
             except MissingDataError:
-                continue  # a run may be calibrated on a machine without its other splits
-            shared = seen_before(records, fingerprints(others, like=records))
+                log.warning("%s is not here, so edet cannot check that %s shares no images with it.", spec, name)
+                marks = set()
+            shared = seen_before(records, set().union(*distributed.gather_objects(marks)))  # nodes may differ
             if all(shared):
                 raise EdetError(
                     f"Cannot calibrate on {name}: its images are also in {spec}, the run's {key}. Calibration needs "

@@ -1,5 +1,6 @@
 """The run folder. It stands alone, every write is atomic, and opening it runs no code."""
 
+import io
 import json
 import pickle
 import shutil
@@ -83,6 +84,9 @@ class Run:
         except Timeout as error:
             raise EdetError(f"Another command is training into {self.folder}.") from error
         with lock:
+            self.refuse_if_taken()  # another command may have had the folder in between
+            for leftover in (*self.folder.glob(".*.pt.*partial"), *self.folder.glob(".*.safetensors.*partial")):
+                leftover.unlink()
             write_text(self.folder / _MANIFEST, json.dumps({"format": FORMAT, "classes": self.classes}, indent=1))
             write_text(self.folder / _CONFIG, self.config.to_yaml())
             yield
@@ -130,8 +134,9 @@ class Run:
             raise EdetError(f"{path} is damaged. Run `edet calibrate` again, or add --raw.") from error
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
+        torch.save(state, content := io.BytesIO())  # on a full disk, its own writing hides the cause
         with atomic(self.folder / _CHECKPOINT) as scratch:
-            torch.save(state, scratch)
+            scratch.write_bytes(content.getbuffer())
 
     def load_checkpoint(self) -> dict[str, Any] | None:
         path = self.folder / _CHECKPOINT

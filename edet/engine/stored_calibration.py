@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from edet.calibration.fitted import Calibration
+from edet.calibration.fitted import Calibration, CalibrationConfig
 from edet.config import Config
 from edet.data.fingerprints import seen_before
 from edet.data.records import Split
@@ -13,13 +13,18 @@ from edet.settings import Settings
 class StoredCalibration(Settings):
     fitted_on: str
     calibration: Calibration
+    defaults: CalibrationConfig  # the run's, as they were
     settings: dict[str, Any]  # the dotted keys that shape the raw detections, as they were
     images: tuple[str, ...]  # fingerprints
 
     @classmethod
     def of(cls, calibration: Calibration, config: Config, fitted_on: str, images: set[str]) -> Self:
         return cls(
-            fitted_on=fitted_on, calibration=calibration, settings=_settings(config), images=tuple(sorted(images))
+            fitted_on=fitted_on,
+            calibration=calibration,
+            defaults=config.calibration,
+            settings=_settings(config),
+            images=tuple(sorted(images)),
         )
 
     def changed_settings(self, config: Config) -> list[str]:

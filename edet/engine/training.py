@@ -90,17 +90,17 @@ def train_and_test(
 def _calibration(run: Run, predictor: Predictor, catalog: Catalog, validation: list[Split]) -> StoredCalibration | None:
     """The one that the run has, or else a new one if its configuration asks for that."""
     stored = distributed.value_of_main(run.load_calibration() if distributed.is_main() else None)
-    if stored is not None and not stored.changed_settings(run.config):
+    if stored is not None and stored.changed_settings(run.config):
+        stored = None
+    if not run.config.calibration.after_training or (stored is not None and stored.defaults == run.config.calibration):
         return stored
-    if not run.config.calibration.after_training:
-        return None
     try:
         if not validation:
             raise EdetError("There are no validation images.")
         return calibrate_model(run, predictor, catalog, validation)
     except EdetError as error:
-        log.warning("The run is trained, but not calibrated. %s", error)
-        return None
+        log.warning("The run is trained, but %s. %s", "keeps its earlier fit" if stored else "not calibrated", error)
+        return stored
 
 
 def _read_training_data(catalog: Catalog, config: DataConfig) -> tuple[tuple[str, ...], list[Record]]:

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from edet.data.images import SUFFIXES
@@ -13,7 +14,6 @@ from edet.data.own.parts import Parts, part_named
 from edet.data.records import Record, Split
 from edet.errors import EdetError
 from edet.files import read_text
-from edet.labels import UNKNOWN, find_class
 from edet.metrics.boxes import area
 
 log = logging.getLogger(__name__)
@@ -55,33 +55,58 @@ def pair_with_images(root: Path, labels: list[Path]) -> dict[Path, Path]:
             raise EdetError(f"{label} could be the labels of {others[-1]} or of {image}. Rename or remove one.")
         if labels_of.setdefault(image, label) != label:
             raise EdetError(f"{labels_of[image]} and {label} are both named after {image}. Is an image missing?")
+    named = {image.stem.casefold() for image in labels_of}  # another file of such a name is a mask or a second camera
     folders = {image.parent for image in labels_of}
-    if bare := [
-        image for each in by_stem.values() for image in each if image.parent in folders and image not in labels_of
-    ]:
+    bare = [
+        i
+        for stem, each in by_stem.items()
+        for i in each
+        if i not in labels_of and (stem not in named or i.parent in folders)
+    ]
+    if bare:
         log.warning("%d images have no label file, such as %s, and are left out.", len(bare), bare[0])
     return {label: image for image, label in labels_of.items()}
 
 
+def part_lists(files: Iterable[Path]) -> dict[str, list[Path]]:
+    """Those named after a part and nothing else. Earlier parts come first."""
+    lists = [file for file in files if file.stem.isalpha()]
+    if any(file.stem.lower() == "train" for file in lists):
+        lists = [file for file in lists if file.stem.lower() != "trainval"]
+    return {part: [file for file in lists if part_named(Path(file.stem)) == part] for part in PARTS}
+
+
 def parts_in(root: Path, images: Iterable[Path]) -> Parts:
-    """By the id lists in ImageSets/ or ImageSets/Main/, or else by the folders' names."""
-    folders = (root / "ImageSets" / "Main", root / "ImageSets")
-    lists = {path.stem.lower(): path for folder in folders for path in folder.glob("*.txt")}
-    if "train" not in lists and "trainval" in lists:
-        lists["train"] = lists["trainval"]
-    # An image in two lists takes the earlier part, so that none is both learnt and scored.
-    listed = {
-        line.strip(): part for part in reversed(PARTS) if part in lists for line in read_text(lists[part]).splitlines()
-    }
-    return [listed.get(image.stem) if listed else part_named(image.parent.relative_to(root)) for image in images]
+    """By the id lists in an ImageSets/ or its Main/, or else by the folders' names."""
+    texts = [
+        file for file in files_in(root, {".txt"}) if file.parent.as_posix().endswith(("ImageSets", "ImageSets/Main"))
+    ]
+    # Lists speak of the images beside their ImageSets. One that is in two takes the earlier part, so that none is
+    # both learnt and scored.
+    listed: dict[tuple[Path, str], str] = {}
+    for part, files in part_lists(texts).items():
+        for file in files:
+            home = next(folder for folder in file.parents if folder.name == "ImageSets").parent
+            for line in filter(None, map(str.strip, read_text(file).splitlines())):
+                listed.setdefault((home, line), part)
+
+    def part_of(image: Path) -> str | None:
+        endings = ["/".join((*image.parts[first:-1], image.stem)) for first in range(len(image.parts))]
+        return next(filter(None, (listed.get(key) for key in product(image.parents, [*endings, image.name]))), None)
+
+    parts = [part_of(image) if listed else part_named(image.parent.relative_to(root)) for image in images]
+    if listed and not any(parts):
+        home, example = next(iter(listed))
+        raise EdetError(
+            f"The lists in {home / 'ImageSets'} name none of the images. They have ids such as '{example}'."
+        )
+    return parts
 
 
 def classes_among(names: Iterable[str]) -> tuple[str, ...]:
     """In alphabetical order, with spellings that differ only in letter case as one."""
-    classes: tuple[str, ...] = ()
-    for name in sorted({name.strip() for name in names}, key=lambda name: (name.casefold(), name)):
-        classes += (name,) * (find_class(name, classes) == UNKNOWN)
-    return classes
+    by_folded = {name.casefold(): name for name in sorted(set(names), reverse=True)}
+    return tuple(by_folded[key] for key in sorted(by_folded))
 
 
 def scored_as_coco(name: str, classes: tuple[str, ...], records: Sequence[Record]) -> Split:

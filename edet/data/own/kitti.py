@@ -33,8 +33,8 @@ def read(name: str, root: Path) -> tuple[Split, Parts]:
 
 
 def _line(words: list[str]) -> Line:
-    if len(words) != LABEL_COLUMNS:
-        raise ValueError(
-            f"a KITTI label has {LABEL_COLUMNS} columns and no space in its class, but this has {len(words)}"
-        )
+    if len(words) not in (LABEL_COLUMNS, LABEL_COLUMNS + 1):  # CVAT adds a score
+        raise ValueError(f"a KITTI label has {LABEL_COLUMNS} columns, not {len(words)}")
+    if not words[1].lstrip("-").replace(".", "").isdigit():
+        raise ValueError(f"a KITTI class has no space in its name, but this line starts '{words[0]} {words[1]}'")
     return words[0], [float(word) for word in words[4:8]]

@@ -26,7 +26,7 @@ def part_named(relative: Path) -> str | None:
 
 def assign_parts(split: Split, given: Parts) -> Parts:
     named = set(given)
-    if len(named) == 1:
+    if len(named) == 1 or named == {"train", None}:  # a lone train/ may well hold trains
         given, named = [None] * len(given), {None}
     if "train" not in named:
         given = [part or "train" for part in given]

@@ -10,7 +10,7 @@ import numpy as np
 
 from edet.data.images import SUFFIXES, upright_size
 from edet.data.own import PARTS
-from edet.data.own.folders import files_in, image_id, scored_as_coco
+from edet.data.own.folders import files_in, image_id, part_lists, scored_as_coco
 from edet.data.own.parts import Parts, part_named
 from edet.data.records import Record, Split
 from edet.errors import EdetError
@@ -20,6 +20,7 @@ from edet.settings import read_yaml
 log = logging.getLogger(__name__)
 
 _MOST_CLASSES = 100_000
+_NOTHING = ("", "null", "~")
 _FURTHEST = 1.5  # of the image's side; labelling tools overshoot by far less, and pixels by far more
 
 
@@ -28,9 +29,9 @@ def read(name: str, path: Path) -> tuple[Split, Parts]:
     file = _settings_file(root) if path.is_dir() else path
     settings = read_yaml(file, as_text=True) if file else {}  # a class may be called no, or 1.10
     with blamed_on(file or root, "YOLO data set"):
-        parts = _listed_images(settings, root) or {
-            image: part_named(image.parent.relative_to(root)) for image in files_in(root, SUFFIXES)
-        }
+        parts = _listed_images(settings, root)
+        if "train" not in parts.values():
+            parts = {image: part_named(image.parent.relative_to(root)) for image in files_in(root, SUFFIXES)} | parts
         classes = _class_names(settings, root)
     labels = _label_files(list(parts), root)
     parse = partial(_line, classes=len(classes) or _MOST_CLASSES, keypoints="kpt_shape" in settings)
@@ -61,7 +62,11 @@ def _class_names(settings: dict[str, Any], root: Path) -> tuple[str, ...]:
     if isinstance(names, dict):
         names = [names[str(number)] for number in range(len(names))]
     elif names is None:
-        files = [file for file in files_in(root, {".txt", ".names"}) if file.suffix == ".names" or _is_class_list(file)]
+        files = [
+            file
+            for file in files_in(root, {".txt", ".names", ".labels"})
+            if file.suffix != ".txt" or _is_class_list(file)
+        ]
         lists = {tuple(read_text(file).strip().splitlines()): file for file in files}
         if len(lists) > 1:
             raise ValueError(f"{' and '.join(map(str, lists.values()))} list different classes")
@@ -79,35 +84,43 @@ def _is_class_list(file: Path) -> bool:
 
 
 def _listed_images(settings: dict[str, Any], root: Path) -> dict[Path, str | None]:
-    """An image in two parts takes the earlier, so that none is both learnt and scored."""
+    """By the YAML file, or else by Darknet's lists. An image in two parts takes the earlier, so that none is both
+    learnt and scored."""
+    entries: dict[str, list[str]] = {part: [] for part in PARTS}
+    for key, value in settings.items():
+        if part := part_named(Path(key)):
+            entries[part] += [
+                entry for entry in ([value] if isinstance(value, str) else value) if entry not in _NOTHING
+            ]
+    if not any(entries.values()):
+        entries = {part: [file.name for file in files] for part, files in part_lists(root.glob("*.txt")).items()}
     parts: dict[Path, str | None] = {}
-    for part in PARTS:
-        entries = settings.get(part) or []
-        for entry in [entries] if isinstance(entries, str) else entries:
-            if entry in ("null", "~"):
-                continue
-            source = _located(entry, root, root / settings.get("path", ""))
-            if source is None:
-                if part != "test":  # exporters list a test part even when they write none
-                    raise ValueError(f"there is no {entry}, its {part} part, in or near {root}")
-            elif source.is_dir():
-                parts = dict.fromkeys(files_in(source, SUFFIXES), part) | parts
-            else:
-                lines = filter(None, map(str.strip, read_text(source).splitlines()))
-                parts = {_located(line, source.parent, root) or root / line: part for line in lines} | parts
+    home = root / settings.get("path", "")
+    for part, entry in [(key, each) for key in PARTS for each in entries[key]]:
+        source = _located(entry, root, home)
+        if source is None and part == "train":
+            raise ValueError(f"there is no {entry}, its train part, in or near {root}")
+        if source is None:  # exporters list parts that they do not write
+            log.warning("There is no %s in or near %s, so that %s part is passed over.", entry, root, part)
+        elif source.is_dir():
+            parts = dict.fromkeys(files_in(source, SUFFIXES), part) | parts
+        else:
+            lines = filter(None, map(str.strip, read_text(source).splitlines()))
+            parts = {_located(line, source.parent, home) or root / line: part for line in lines} | parts
     return dict(sorted(parts.items()))
 
 
-def _located(entry: str, *folders: Path) -> Path | None:
-    """Such paths are often another machine's, or start with a needless ../, so the end of one will do.
-    What lies in the data set's own folder comes first: a copy must not read the original."""
+def _located(entry: str, root: Path, home: Path) -> Path | None:
+    """`entry` is meant to start from `home`. Such paths are often another machine's, or begin with a needless ../,
+    so their end will do. What lies under `root` comes first: a copy of a data set must not read the original."""
     steps = Path(entry.replace("\\", "/")).parts
-    inside = [step for step in steps if step not in ("..", "/")]
-    endings = [folders[0].joinpath(*inside[first:]) for first in range(len(inside))]
-    as_written = [folder.joinpath(*steps) for folder in folders]
+    written = [Path(os.path.normpath(folder.joinpath(*steps))) for folder in (home, root)]
+    words = [step for step in steps if step not in ("..", "/")]
+    endings = [root.joinpath(*words[first:]) for first in range(len(words))]
+    inside = [path for path in written[:1] if path.is_relative_to(root)]
     # The last word alone, such as images, says too little to come before the path as it is written.
-    paths = [*endings[: max(1, len(endings) - 1)], *as_written, *endings]
-    return next((Path(os.path.normpath(path)) for path in paths if path.exists()), None)
+    paths = [*inside, *endings[: max(1, len(endings) - 1)], *written, *endings]
+    return next((path for path in paths if path.exists()), None)
 
 
 def _label_files(images: list[Path], root: Path) -> dict[Path, Path | None]:

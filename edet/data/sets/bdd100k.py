@@ -7,7 +7,7 @@ from typing import Any
 
 from edet.data.records import Record, Split, coco_scored
 from edet.errors import suggest
-from edet.files import blamed_on, read_text
+from edet.files import LARGE_FILE, blamed_on, read_text
 
 SPLITS = ("train", "val", "train-2018", "val-2018")
 HOW_TO_GET = (
@@ -29,7 +29,7 @@ def read_split(name: str, split: str, root: Path) -> Split:
     place, records = next(filter(Path.exists, places), places[0]), []
     for path in sorted(place.glob("[!.]*.json")) if place.is_dir() else [place]:
         with blamed_on(path, "BDD100K label file"):
-            frames = json.loads(read_text(path))
+            frames = json.loads(read_text(path, LARGE_FILE))
             for frame in frames if isinstance(frames, list) else [frames]:
                 records.append(_record(frame, root / "bdd100k" / "images" / "100k" / part, path))
     return coco_scored(name, _CLASSES, records)

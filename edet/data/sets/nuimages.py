@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edet.data.records import Record, Split, coco_scored
-from edet.files import blamed_on, read_text
+from edet.files import LARGE_FILE, blamed_on, read_text
 
 SPLITS = tuple(f"{part}{cameras}" for part in ("train", "val", "mini") for cameras in ("", "-front"))
 HOW_TO_GET = (
@@ -49,4 +49,4 @@ def read_split(name: str, split: str, root: Path) -> Split:
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:
-    return json.loads(read_text(path))
+    return json.loads(read_text(path, LARGE_FILE))

@@ -25,8 +25,6 @@ _QUANTILE_DEGREE = 10
 
 def export(predictor: Predictor, out: Path, level: float) -> None:
     """`level` is that of the box intervals. docs/export.md gives the inputs and outputs."""
-    if not 0 < level < 1:
-        raise EdetError(f"--level is a probability strictly between 0 and 1, such as 0.9, not {level}.")
     require_suffix(out, ".onnx")
     settings, core = predictor.config.input, _Core(predictor, level).eval()
     size = settings.resized(480, 640, settings.test_short_side)

@@ -16,6 +16,7 @@ from edet.settings import Fraction, Settings
 from edet.structures import Batch
 
 _DELTA_WEIGHTS = (1.0, 1.0, 1.0, 1.0)
+_OBJECTS_AT_ONCE = 128  # thousands of objects against all anchors would take tens of gigabytes
 
 
 class RpnConfig(Settings):
@@ -110,10 +111,13 @@ class RegionProposalNetwork(nn.Module):
 
     def match(self, anchors: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Which of the anchors [A, 4] are positive and which negative: two bool [B, A]."""
-        iou = pairwise_iou(batch.boxes, anchors)  # [B, G, A]; 0 for empty slots
-        anchor_best, object_best = iou.amax(1), iou.amax(2, keepdim=True)
-        # Every object also gets its best anchors, however poor, ties included.
-        best_of_an_object = (iou == object_best.masked_fill(object_best == 0, -1)).any(1)
+        anchor_best = anchors.new_zeros(len(batch), len(anchors))
+        best_of_an_object = anchor_best.bool()
+        for boxes in batch.boxes.split(_OBJECTS_AT_ONCE, 1):
+            iou = pairwise_iou(boxes, anchors)  # [B, G, A]; 0 for empty slots
+            anchor_best, object_best = anchor_best.maximum(iou.amax(1)), iou.amax(2, keepdim=True)
+            # Every object also gets its best anchors, however poor, ties included.
+            best_of_an_object |= (iou == object_best.masked_fill(object_best == 0, -1)).any(1)
         positive = (anchor_best >= self.config.positive_iou) | best_of_an_object
         return positive, (anchor_best < self.config.negative_iou) & ~positive
 
