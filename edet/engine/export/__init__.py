@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from edet.engine.export.operators import OPSET, TRANSLATIONS
 from edet.engine.export.resizing import CORE_INPUTS, resizing_model
 from edet.engine.predictor import Predictor, rescaled
-from edet.errors import EdetError
 from edet.evidential.special import student_t_bound
 from edet.files import atomic, require_suffix
 from edet.labels import UNKNOWN
