@@ -37,7 +37,11 @@ DETECTORS: dict[str, type[DetectorConfig]] = {
     "rt_detr": RtDetrConfig,
 }
 _OWN_DATA_BASE = "eod_plus_voc_small"
-_OWN_DATA = {"description": f"The recipe of {_OWN_DATA_BASE}, calibrated", "calibration": {"after_training": True}}
+_OWN_DATA = {
+    "description": f"The recipe of {_OWN_DATA_BASE}, calibrated",
+    "model": {"head": {"least_likeness": -1}},  # that threshold was chosen on VOC; here the calibration decides
+    "calibration": {"after_training": True},
+}
 
 
 class DataConfig(Settings):

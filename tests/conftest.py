@@ -57,7 +57,7 @@ def own_run(tmp_path_factory):
     (folder / "blocks/classes.txt").write_text("<b>red</b>\n$green_緑$\nblue\n", encoding="utf-8")
     overrides = [
         *(f"{key}={json.dumps(TINY[key])}" for key in ("model", "input")),
-        "model={backbone: {frozen_norms: false, frozen_stride: 0}, head: {kl_threshold: 1000}}",
+        "model={backbone: {frozen_norms: false, frozen_stride: 0}, head: {name: prototype, kl_threshold: 1000}}",
         "train={steps: 100, batch_size: 4, optimizer: adamw, learning_rate: 0.004}",
         *("data.unknown=blue", "runtime={device: cpu, precision: fp32}"),
     ]

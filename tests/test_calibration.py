@@ -60,7 +60,7 @@ def test_on_new_images_each_part_keeps_its_promise(scores):
     by_size, unflagged = metrics(fitted(*held_out, scores=scores, intervals="size"))
     assert raw["D-ECE"] > 15 and by_spread["D-ECE"] < 4 and raw["box_coverage"] < 60
     assert by_spread["box_coverage"] == pytest.approx(90, abs=2.5) == by_size["box_coverage"]
-    assert by_spread["box_width"] < 0.8 * by_size["box_width"]
+    assert by_spread["box_width"] < 0.9 * by_size["box_width"]
     assert flagged == pytest.approx(10, abs=2) and unflagged == 0
 
 

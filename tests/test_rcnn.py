@@ -274,3 +274,14 @@ def test_anchors_match_many_objects_in_parts_as_all_at_once(monkeypatch):
     monkeypatch.setattr("edet.models.rcnn.rpn._OBJECTS_AT_ONCE", 512)
     torch.testing.assert_close(in_parts, rpn.match(anchors, batch))
     assert all(kind.any() for kind in in_parts)
+
+
+def test_a_box_unlike_its_class_is_dropped_and_found_as_unknown():
+    head = parse_head_config({"name": "prototype", "contrastive": {"width": 3}}).build(3, 2)
+    head.classifier.layer = head.contrastive.embed = torch.nn.Identity()
+    head.contrastive.bank.queues[:, 0] = torch.tensor([[1.0, 0, 0], [0, 0, 1]])
+    scores = head.score(torch.tensor([[[5.0, 0, 0], [0, 5, 0]]]))  # a cat like the cats; a dog unlike the dogs
+    p, u = (math.e**5 + 1) / (math.e**5 + 5), 3 / (math.e**5 + 5)
+    torch.testing.assert_close(scores.known[0], torch.tensor([[p, 0], [0, 0]]))
+    assert scores.discovered.tolist() == [[False, True]] and not scores.rejected.any()
+    assert scores.unknown[0, 1].item() == pytest.approx(math.sqrt((p + (1 - p) / 2) * u))

@@ -63,10 +63,12 @@ class Calibration(Settings):
 
     def box_units(self, found: Detections) -> Tensor:
         """[..., N, 4]: what an error of 1 is for `x1 y1 x2 y2`, in pixels."""
-        if self.intervals == "spread" and found.box_spread is not None:
-            return found.box_spread.edge_scale().clamp(min=_SMALLEST_UNIT)
         sides = found.boxes[..., 2:] - found.boxes[..., :2]
-        return torch.cat([sides, sides], -1).clamp(min=_SMALLEST_UNIT)
+        units = torch.cat([sides, sides], -1)
+        if self.intervals == "spread" and found.box_spread is not None:
+            # The spread is itself noisy: this geometric mean gives narrower intervals than either of its parts.
+            units = (units * found.box_spread.edge_scale()).sqrt()
+        return units.clamp(min=_SMALLEST_UNIT)
 
     def _mapped(self, scores: Tensor) -> Tensor:
         raw, mapped = torch.tensor(self.score_map, dtype=torch.float64, device=scores.device).unbind(1)

@@ -4,6 +4,7 @@ With box intervals, as in the E-DETR paper's Figure 2, the box is green and the 
 """
 
 from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
 
 from edet.structures import INTERVAL_LEVEL, Detections
 
@@ -13,13 +14,19 @@ Colour = tuple[int, int, int]
 KNOWN_COLOUR, UNKNOWN_COLOUR = (0, 114, 200), (235, 110, 0)  # told apart with any colour blindness
 MEAN_COLOUR, INTERVAL_COLOUR = (0, 170, 60), (40, 130, 255)
 _INTERVAL_LEVELS, _INTERVAL_SHADE = (0.5, INTERVAL_LEVEL), 55  # the shades add up where the bands overlap
-_WORTH_SEEING, _MOST_UNKNOWNS = 0.3, 5  # a photograph has dozens of uncertain boxes, which would bury it
+_WORTH_SEEING, _UNKNOWN_WORTH_SEEING = 0.3, 0.1
+_MOST_UNKNOWNS = 5  # a photograph has dozens of uncertain boxes, which would bury it
 _SMALLEST_PICTURE = 512  # smaller images are enlarged, to leave room for the captions
+
+
+def worth_seeing(found: Detections) -> Tensor:
+    """bool [N]. An unknown needs less, as what makes it one also lowers its score."""
+    return (found.scores >= _WORTH_SEEING) | (found.unknown & (found.scores >= _UNKNOWN_WORTH_SEEING))
 
 
 def draw_detections(image: Image.Image, found: Detections, min_score: float | None = None) -> Image.Image:
     """Each caption gives the name, the score and the uncertainty u. With no `min_score`, a readable selection."""
-    found = found[found.scores >= (_WORTH_SEEING if min_score is None else min_score)]
+    found = found[worth_seeing(found) if min_score is None else found.scores >= min_score]
     if min_score is None:
         found = found[~found.unknown | (found.unknown.cumsum(0) <= _MOST_UNKNOWNS)]
     scale = max(1.0, _SMALLEST_PICTURE / max(image.size))

@@ -14,6 +14,7 @@ from edet.metrics.boxes import Objects, Results, best_overlaps
 from edet.metrics.calibration import LEAST_SCORE, MATCH_IOU
 from edet.metrics.curves import Curve
 from edet.metrics.matching import Matcher, top_detections
+from edet.report.drawing import worth_seeing
 from edet.report.tables import Scores
 from edet.structures import Detections, joined
 
@@ -95,7 +96,7 @@ class Findings:
     def uncertain_images(self, count: int) -> list[Example]:
         """By the greatest u among an image's detections that are worth seeing."""
         u = self._all.uncertainty.numpy()
-        rows = _best_of_each_image(self.results, self.results.scores >= LEAST_SCORE, u, count)
+        rows = _best_of_each_image(self.results, worth_seeing(self._all).numpy(), u, count)
         return [
             Example(self.split.records[self.results.images[row]], self._all[int(row)], f"u = {u[row]:.3g}")
             for row in rows

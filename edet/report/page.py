@@ -58,6 +58,7 @@ def _picture(example: Example) -> str:
     view = image.resize(size, Image.Resampling.BICUBIC, (left, top, left + width, top + height))
     for box in (example.record.boxes - corner) * scale:
         ImageDraw.Draw(view).rectangle(box.tolist(), outline="white", width=2)
-    found = replace(example.found, boxes=example.found.boxes - torch.tensor(corner)).scaled(torch.full((4,), scale))
+    boxes = (example.found.boxes - torch.tensor(corner)) * scale
+    found = replace(example.found, boxes=boxes, box_spread=None, box_conformal=None)  # bands would hide the object
     draw_detections(view, found, min_score=0).save(jpeg := io.BytesIO(), "JPEG", quality=80)
     return _inline(jpeg.getvalue(), "jpeg")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import torch
@@ -99,6 +100,9 @@ class FasterRcnn(Detector):
         pooled = self._pool(pyramid, proposals.boxes)
         del pyramid  # the largest tensors here
         scores = self.head.score(self.class_tower(pooled))
+        if power := self.config.postprocess.objectness_power:
+            quality = proposals.objectness.sigmoid() ** power
+            scores = replace(scores, known=scores.known * quality[..., None], unknown=scores.unknown * quality)
         # Most RoIs are plain background, and need no box.
         wanted = proposals.filled & ((scores.known.amax(-1) > self.config.score_floor) | scores.discovered)
         if torch.compiler.is_exporting():

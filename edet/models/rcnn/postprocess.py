@@ -1,7 +1,7 @@
 """From scored RoIs to detections: the usual closed-set steps, then EOD's Algorithm 1."""
 
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from edet.labels import UNKNOWN
@@ -13,6 +13,7 @@ from edet.structures import BoxSpread, Detections
 
 class PostprocessConfig(Settings):
     score_floor: Fraction = 0.05
+    objectness_power: NonNegativeFloat = 0.0  # scores are multiplied by the RPN's objectness to this power
     nms_iou: Fraction = 0.5
     max_known: PositiveInt = 100
     max_unknown: PositiveInt = 100  # counted apart, so that unknowns never push out known detections
