@@ -17,22 +17,13 @@ from edet.structures import Detections, as_results
 FEWEST_OBJECTS = 30  # with these, a 90% interval's true coverage is known to about ± 10 points
 
 
-class TooLittleDataError(EdetError):
-    def __init__(self, found: int, needed: int, what: str) -> None:
-        super().__init__(found, needed, what)
-
-    def __str__(self) -> str:
-        found, needed, what = self.args
-        return f"Too little data to calibrate: {found} {what}, and it takes {needed}. Add images, or train for longer."
-
-
 def fit(detections: list[Detections], objects: Objects, labelled: np.ndarray, config: CalibrationConfig) -> Calibration:
     """`detections` come from the model without its own thresholds. `labelled`, bool [classes], says which of its
     classes the images are labelled for. Each part is fitted on what the parts before it leave."""
     thresholds = _thresholds(*_apart_from_unknown_objects(detections, objects), config.flag_rate or 0)
     objects = objects[objects.labels != UNKNOWN]  # from here on, a known class on one of those is just false
-    has_spread = detections[0].box_spread is not None
-    calibration = Calibration(flag_rate=config.flag_rate or 0, intervals=config.intervals if has_spread else "size")
+    intervals = "size" if detections[0].box_spread is None else config.intervals
+    calibration = Calibration(flag_rate=config.flag_rate or 0, intervals=intervals).model_copy(update=thresholds)
 
     def judged() -> tuple[Results, list[Detections], np.ndarray, np.ndarray]:
         """The known detections so far, each one's object or −1, and whether that counts."""
@@ -42,8 +33,6 @@ def fit(detections: list[Detections], objects: Objects, labelled: np.ndarray, co
         results = as_results(so_far)
         matched, _, counted = Matcher(results, objects).match(MATCH_IOU)
         return results, so_far, matched, counted
-
-    calibration = calibration.model_copy(update=thresholds)
 
     results, _, matched, counted = judged()
     _require(int(np.sum(matched[counted] >= 0)), FEWEST_OBJECTS, "known objects are detected")
@@ -61,7 +50,9 @@ def fit(detections: list[Detections], objects: Objects, labelled: np.ndarray, co
 
 def _require(found: int, needed: int, what: str) -> None:
     if found < needed:
-        raise TooLittleDataError(found, needed, what)
+        raise EdetError(
+            f"Too little data to calibrate: {found} {what}, and it takes {needed}. Add images, or train for longer."
+        )
 
 
 def _apart_from_unknown_objects(detections: list[Detections], objects: Objects) -> tuple[list[Detections], Objects]:

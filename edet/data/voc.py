@@ -83,4 +83,5 @@ def _number(element: ElementTree.Element, tag: str) -> float:
 
 
 def _is_difficult(item: ElementTree.Element) -> bool:
-    return item.findtext("difficult", "").strip().lower() in ("1", "true")
+    text = item.findtext("difficult", "").strip().lower()
+    return text == "true" if text in ("", "true", "false") else bool(int(text))
