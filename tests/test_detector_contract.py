@@ -107,7 +107,8 @@ def test_overfits_a_few_images_and_survives_save_and_load(name, tmp_path):
         *(["model.head.kl_threshold=1000", "model.head.foreground_threshold=1"] if "dirichlet" in name else []),
     ]
     run = edet.train(write_experiment(tmp_path / "tiny.yaml", name, data), overrides, tmp_path / "run")
-    assert edet.evaluate(run, data)[data]["mAP_K"] > 70  # rounding decides one of the six objects
+    least = 70 if name == "rt-softmax-nig" else 80  # on some CPUs, rounding costs that one an object
+    assert edet.evaluate(run, data)[data]["mAP_K"] > least
 
 
 def test_two_ranks_with_one_of_them_empty_learn_what_one_rank_does(tmp_path):
