@@ -161,7 +161,10 @@ def logged(run, tag):
     # File by file, by age: TensorBoard goes by name, which misorders two files begun within one second.
     values = {}
     for path in sorted((run / "tensorboard").iterdir(), key=lambda path: path.stat().st_mtime_ns):
-        values |= {event.step: event.value for event in EventAccumulator(str(path)).Reload().Scalars(tag)}
+        events = EventAccumulator(str(path)).Reload()
+        if tag in events.Tags()["scalars"]:
+            values |= {event.step: event.value for event in events.Scalars(tag)}
+    assert values
     return values
 
 

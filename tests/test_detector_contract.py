@@ -126,3 +126,10 @@ def test_two_ranks_with_one_of_them_empty_learn_what_one_rank_does(tmp_path):
         torch.testing.assert_close(
             *({key: weights[key] for key in learnt} for weights in (shared, alone)), atol=1e-5, rtol=1e-4
         )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_box_whose_area_overflows_fp16_has_finite_losses(name):
+    with torch.autocast("cpu", torch.float16):
+        terms = build(name).loss(batch_of([[[10, 10, 310, 310]]], [[0]], side=320), 0.9)
+    assert all(term.isfinite() for term in terms.values())

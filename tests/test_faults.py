@@ -14,11 +14,12 @@ import psutil
 import pytest
 import torch
 import yaml
-from helpers import write_coco
+from helpers import logged, torchrun, write_coco
 from PIL import Image
 
 import edet
 from edet.cli import main
+from edet.engine.loop import Loop
 from edet.engine.run import Run
 
 # Each attempt is a fork, which spares it the imports. A third of them die between a checkpoint's bytes and its name.
@@ -82,6 +83,77 @@ def test_two_nodes_train_together_exit_together_and_resume_as_one(experiment, tm
     torch.testing.assert_close(*(run.load_weights() for run in runs), atol=1e-3, rtol=0)
 
 
+# The second rank alone is signalled, and after resuming it alone diverges.
+ONE_RANK_IN_TROUBLE = """
+import signal, sys, torch, edet, edet.engine.training
+from edet.engine.devices import process_group
+from edet.models.rcnn.faster_rcnn import FasterRcnn
+loss = FasterRcnn.loss
+def troubled(self, batch, progress):
+    step = round(progress * 40) if torch.distributed.get_rank() else None
+    if step == 1:
+        signal.raise_signal(signal.SIGTERM)
+    terms = loss(self, batch, progress)
+    return {**terms, "box": terms["box"] * (torch.nan if step == 3 else 1)}
+FasterRcnn.loss = troubled
+with process_group(torch.device("cpu")):
+    for _ in range(2):
+        try:
+            edet.train(sys.argv[1], ["train.steps=40", *sys.argv[3:]], sys.argv[2])
+        except edet.EdetError as error:
+            print(error, flush=True)
+"""
+
+
+def test_all_ranks_stop_at_once_for_one_ranks_signal_or_nan(experiment, tmp_path):
+    (tmp_path / "job.py").write_text(ONE_RANK_IN_TROUBLE)
+    overrides = ["runtime.log_every=5", "runtime.checkpoint_every=9", "data.test=[]"]
+    done = torchrun(2, tmp_path / "job.py", experiment, tmp_path / "run", *overrides)
+    assert done.stdout.count("saved at step 2 of 40") == done.stdout.count("'box' is nan at step 4") == 2, done.stderr
+    assert Run.open(tmp_path / "run").load_checkpoint()["steps_done"] == 2
+
+
+@pytest.mark.parametrize("step", [3, 6], ids=["midway", "last"])
+def test_a_signal_cuts_a_validation_short_and_resuming_makes_it_up(experiment, run, tmp_path, step):
+    validate = Loop._validate
+
+    def signalled(self):
+        if self.learner.steps_done == step:
+            signal.raise_signal(signal.SIGTERM)
+            pytest.fail("the validation went on")
+        validate(self)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(edet.EdetError, match=f"saved at step {step} of 6"):
+        patch.setattr(Loop, "_validate", signalled)
+        edet.train(experiment, ["data.test=[]"], tmp_path)
+    resumed, whole = Run.open(edet.train(experiment, ["data.test=[]"], tmp_path)), Run.open(run)
+    torch.testing.assert_close(resumed.load_checkpoint(), whole.load_checkpoint(), atol=0, rtol=0)
+    tag = f"{whole.config.data.val[0]}/mAP_K"
+    assert logged(tmp_path, tag) == logged(run, tag) and len(logged(run, tag)) == 2
+
+
+def test_checkpoints_that_are_older_cut_or_something_else(experiment, run, tmp_path):
+    copy = Run.open(shutil.copytree(run, tmp_path / "run"))
+    state, file = copy.load_checkpoint(), copy.folder / "checkpoint.pt"
+    copy.weights_path().unlink()
+    os.truncate(file, file.stat().st_size // 2)
+    with pytest.raises(edet.EdetError, match=r"checkpoint\.pt is damaged"):
+        edet.train(experiment, out=copy.folder)
+    copy.save_checkpoint(state["model"])
+    with pytest.raises(edet.EdetError, match="does not fit its configuration"):
+        edet.train(experiment, out=copy.folder)
+    del state["validation_due"]  # as up to 0.3
+    copy.save_checkpoint(state)
+    edet.train(experiment, ["data.test=[]"], copy.folder)
+    assert copy.weights_path().read_bytes() == (run / "weights.safetensors").read_bytes()
+
+
+def test_a_run_is_not_calibrated_while_it_trains(run, tmp_path):
+    copy = Run.open(shutil.copytree(run, tmp_path / "run"))
+    with copy.claimed(), pytest.raises(edet.EdetError, match="Another command is training"):
+        edet.calibrate(copy.folder, best=True)
+
+
 def test_a_disk_with_no_room_names_the_file_and_keeps_the_last_checkpoint(experiment, tmp_path, monkeypatch, capsys):
     limits, save = resource.getrlimit(resource.RLIMIT_FSIZE), Run.save_checkpoint
 
@@ -142,6 +214,7 @@ def test_data_past_the_limits_is_refused_by_name(tmp_path, capsys):
 
     labels.write_text(json.dumps({**content, "annotations": content["annotations"] * 5000}))
     assert "(image 0.png): 10,000 boxes" in refusal()
+    labels.write_text(json.dumps(content))
     Image.new("1", (14_000, 14_000)).save(tmp_path / "0.png")
     assert "0.png: Image size (196000000 pixels) exceeds limit" in refusal()
     labels.write_text("[" * 100_000)

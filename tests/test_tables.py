@@ -150,7 +150,7 @@ def test_a_stop_in_a_runs_last_step_ends_the_table(table, monkeypatch):
     monkeypatch.setattr(Loop, "_validate", lambda _: signal.raise_signal(signal.SIGTERM))
     assert main([*table(), "train.evaluations=1", "--seeds", "2"]) == 1
     (run,) = Path("runs").iterdir()
-    assert (run / "weights.safetensors").exists()
+    assert (run / "checkpoint.pt").exists()
 
 
 def test_another_pass_size_is_another_run_only_where_a_recipe_has_its_own():

@@ -76,12 +76,14 @@ def test_three_ranks_score_as_one_even_with_fewer_images_than_ranks(experiment, 
         assert metrics == pytest.approx(alone[split])
 
 
-def test_accumulating_uneven_passes_equals_one_pass(experiment, tmp_path):
+def test_accumulating_uneven_passes_equals_one_pass(experiment, tmp_path, caplog):
+    caplog.set_level("INFO", "edet")
     runs = [
         edet.train(experiment, ["train.batch_size=3", f"runtime.images_per_pass={n}"], tmp_path / str(n))
         for n in (3, 2)
     ]
     assert_same_training(*runs, 1e-4)
+    assert "12 images (6 with no known objects)" in caplog.text
 
 
 @pytest.mark.parametrize(

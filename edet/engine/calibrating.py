@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from edet.data.catalog import Catalog
 from edet.data.checks import read_checked
 from edet.data.fingerprints import fingerprints, seen_before
 from edet.data.records import Split
-from edet.engine.devices import process_group
+from edet.engine.devices import choose_device, process_group
 from edet.engine.evaluation import predict_on_all_ranks
 from edet.engine.predictor import Predictor, predictor_of
 from edet.engine.run import Run
@@ -50,8 +51,9 @@ def calibrate(
     specs = [data] if isinstance(data, str) else data or opened.config.data.val
     if not specs:
         raise EdetError(f"{run} has no validation split. Name held-out images with --data NAME:SPLIT.")
-    predictor, catalog = predictor_of(opened, device, best, overrides, raw=True), Catalog()
-    with process_group(predictor.device):
+    # The lock keeps training from replacing the weights that are being fitted.
+    with process_group(choose_device(str(device))), opened.locked() if distributed.is_main() else nullcontext():
+        predictor, catalog = predictor_of(opened, device, best, overrides, raw=True), Catalog()
         return calibrate_model(opened, predictor, catalog, read_checked(catalog, specs), best).calibration
 
 

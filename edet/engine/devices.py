@@ -53,7 +53,8 @@ def process_group(device: torch.device) -> Iterator[None]:
         stdout = os.dup(1)
         os.dup2(2, 1)  # torch 2.9's gloo greets on stdout, which belongs to --json
         try:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+            # Beside NCCL, gloo carries Python objects, which then need no GPU memory and no wait for a GPU.
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
         finally:
             os.dup2(stdout, 1)
             os.close(stdout)

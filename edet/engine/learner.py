@@ -51,6 +51,7 @@ class Learner:
         self.average = None if config.ema_decay is None else copy.deepcopy(model).requires_grad_(False)
         self.steps_done = 0
         self.best_score = -math.inf
+        self.validation_due = False  # at this step
 
     @property
     def result(self) -> Detector:
@@ -110,6 +111,7 @@ class Learner:
         return {
             "steps_done": self.steps_done,
             "best_score": self.best_score,
+            "validation_due": self.validation_due,
             "model": self.model.state_dict(),
             "average": self.average and self.average.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -118,6 +120,7 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_done, self.best_score = state["steps_done"], state["best_score"]
+        self.validation_due = state.get("validation_due", False)  # checkpoints up to 0.3 came after validating
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         if self.average is not None:

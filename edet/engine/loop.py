@@ -2,10 +2,7 @@
 
 import logging
 import os
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -22,6 +19,7 @@ from edet.engine.learner import GRADIENT_NORM, Learner, learning_rate
 from edet.engine.monitor import Monitor
 from edet.engine.predictor import Predictor
 from edet.engine.run import Run
+from edet.engine.stopping import StopRequests, ignore_signals
 from edet.errors import EdetError, StoppedError
 from edet.report.drawing import draw_detections
 from edet.report.tables import summary_table
@@ -31,62 +29,72 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_PICTURES = 4
 _MOST_WORKERS = 8
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Loop:
     def __init__(self, run: Run, learner: Learner, stream: TrainingStream, validation: list[Split]) -> None:
-        self.run, self.config, self.learner, self.stream, self.validation = (
-            run,
-            run.config,
-            learner,
-            stream,
-            validation,
-        )
+        self.run, self.config, self.learner = run, run.config, learner
+        self.stream, self.validation, self.stop = stream, validation, StopRequests()
         self.monitor = Monitor(run.folder / "tensorboard", learner.steps_done, self.config.train.steps)
         self.unread: list[dict[str, Tensor]] = []  # each step's values, kept on the device until logged
 
-    def run_to_end(self) -> bool:
-        """Returns whether a request to stop came too late to cut the training short."""
-        train, runtime = self.config.train, self.config.runtime
+    def run_to_end(self) -> None:
+        train, runtime, learner = self.config.train, self.config.runtime, self.learner
         evaluation_steps = {train.steps * (number + 1) // train.evaluations for number in range(train.evaluations)}
-        with closing(self.monitor), logging_redirect_tqdm(), _stop_requests() as stop_requested:
+        with closing(self.monitor), logging_redirect_tqdm(), self.stop.listening():
+            self._validate_if_due()
             for batches in self._loader():
                 if isinstance(batches, EdetError):
                     raise batches
                 # Dropout and the like: reseeding each step makes resuming exact with no generator to save.
-                entropy = [self.config.seed, self.learner.steps_done, distributed.rank()]
+                entropy = [self.config.seed, learner.steps_done, distributed.rank()]
                 torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
-                self.unread.append(self.learner.step(batches))
+                self.unread.append(learner.step(batches))
                 self.monitor.advance()
 
-                step = self.learner.steps_done
-                saving = step % runtime.checkpoint_every == 0 or step == train.steps or step in evaluation_steps
-                stopping_alone = stop_requested.is_set() and distributed.world_size() == 1
-                if not (saving or stopping_alone or step % runtime.log_every == 0):
-                    continue
-                self._check_and_log()
-                stopping = any(distributed.gather_objects(stop_requested.is_set()))
-                if step in evaluation_steps:
-                    self._validate()
-                if (saving or stopping) and distributed.is_main():
-                    self.monitor.flush()  # a resumed run will not log these steps again
-                    self.run.save_checkpoint(self.learner.state_dict())
-                if stopping and step < train.steps:
-                    distributed.gather_objects(None)  # no rank exits while the first is still writing
-                    raise StoppedError(
-                        f"Stopped and saved at step {step} of {train.steps}. Run the same command to resume."
-                    )
-        return any(distributed.gather_objects(stop_requested.is_set()))
+                step = learner.steps_done
+                learner.validation_due = step in evaluation_steps
+                saving = step % runtime.checkpoint_every == 0 or step == train.steps or learner.validation_due
+                saving |= self.stop.on_any_rank()
+                if saving or step % runtime.log_every == 0:
+                    self._check_and_log()
+                if saving:
+                    self._save()
+                self._validate_if_due()
+
+    def _save(self) -> None:
+        """And stops, if that has been asked for."""
+        if distributed.is_main():
+            self.monitor.flush()  # a resumed run will not log these steps again
+            self.run.save_checkpoint(self.learner.state_dict())
+        if self.stop.on_any_rank():  # so no rank exits while the first is still writing
+            raise self._stopped()
+
+    def _stopped(self) -> StoppedError:
+        step, steps = self.learner.steps_done, self.config.train.steps
+        return StoppedError(f"Stopped and saved at step {step} of {steps}. Run the same command to resume.")
+
+    def _validate_if_due(self) -> None:
+        """It comes after a checkpoint, as it takes longer than a scheduler waits for a job to save."""
+        if not self.learner.validation_due:
+            return
+        try:
+            with self.stop.interrupting():
+                self._validate()
+        except KeyboardInterrupt:
+            raise self._stopped() from None
+        self.learner.validation_due = False
+        self._save()
 
     def _loader(self) -> DataLoader[list[Batch] | EdetError]:
         on_gpu, workers = self.learner.device.type == "cuda", self.config.runtime.workers
         if workers is None:
-            cores_per_rank = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            workers = min(_MOST_WORKERS, cores_per_rank) if on_gpu else 0
+            # Under a scheduler, a job has only some of the machine's cores.
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            workers = min(_MOST_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))) if on_gpu else 0
         steps = range(self.learner.steps_done, self.config.train.steps)
         return DataLoader(
-            self.stream, None, sampler=steps, num_workers=workers, pin_memory=on_gpu, worker_init_fn=_ignore_signals
+            self.stream, None, sampler=steps, num_workers=workers, pin_memory=on_gpu, worker_init_fn=ignore_signals
         )
 
     def _check_and_log(self) -> None:
@@ -130,29 +138,3 @@ class Loop:
         except EdetError as error:  # a bad validation image must not end the training
             log.warning("Validation at step %d failed: %s", step, error)
         learner.model.train()
-
-
-def _ignore_signals(_worker: int) -> None:
-    """Schedulers signal every process of a job. Loader workers have to outlive that while the run is saved."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C or SIGTERM into a request to save and stop. A second Ctrl-C is not caught."""
-    requested = threading.Event()
-
-    def note(number: int, _frame: object) -> None:
-        # torchrun repeats the terminal's signal to each rank, so only a lone process can tell a second one.
-        if requested.is_set() and number == signal.SIGINT and distributed.world_size() == 1:
-            raise KeyboardInterrupt
-        requested.set()
-
-    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield requested
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -5,7 +5,7 @@ import json
 import pickle
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -44,7 +44,7 @@ class Run:
                 raise EdetError(
                     f"{folder} has run format {manifest['format']}, and this edet reads {FORMAT}. Upgrade edet."
                 )
-            classes = tuple(manifest["classes"])
+            classes = tuple(map(str, manifest["classes"]))
         except (KeyError, TypeError, ValueError) as error:
             raise EdetError(f"{path} is damaged: {error!r}") from error
         return cls(Path(folder), load_config(path.with_name(_CONFIG)), classes)
@@ -74,16 +74,18 @@ class Run:
                 "\n  ".join([f"{self.folder} holds a run with another configuration. Choose another --out.", *lines])
             )
 
+    def locked(self) -> AbstractContextManager[Any]:
+        try:
+            return FileLock(self.folder / _LOCK).acquire(timeout=0)
+        except Timeout as error:
+            raise EdetError(f"Another command is training into {self.folder}, or calibrating it.") from error
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Creates the folder or takes it over to resume, and keeps other commands from training into it."""
         self.refuse_if_taken()
         self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.folder / _LOCK).acquire(timeout=0)
-        except Timeout as error:
-            raise EdetError(f"Another command is training into {self.folder}.") from error
-        with lock:
+        with self.locked():
             self.refuse_if_taken()  # another command may have had the folder in between
             for leftover in (*self.folder.glob(".*.pt.*partial"), *self.folder.glob(".*.safetensors.*partial")):
                 leftover.unlink()

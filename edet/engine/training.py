@@ -28,7 +28,7 @@ from edet.engine.run import Run, results_folder
 from edet.engine.scoring import require_apart
 from edet.engine.sources import open_source, with_architecture
 from edet.engine.stored_calibration import StoredCalibration
-from edet.errors import EdetError, StoppedError, suggest
+from edet.errors import EdetError, suggest
 from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
 from edet.metrics.boxes import area
 from edet.report.tables import Scores
@@ -47,11 +47,8 @@ def train_and_test(
     experiment: str | Path, overrides: Sequence[str], out: str | Path | None, testing: bool = True
 ) -> tuple[Path, list[Scores]]:
     config = load_config(experiment, overrides)
-    folder = (
-        Path(out)
-        if out
-        else Path("runs") / (own.title if (own := parse_own(str(experiment))) else Path(experiment).stem)
-    )
+    own = parse_own(str(experiment))
+    folder = Path(out or Path("runs") / (own.title if own else Path(experiment).stem))
     device = choose_device(config.runtime.device)
     with process_group(device):
         if config.train.batch_size < distributed.world_size():
@@ -70,17 +67,14 @@ def train_and_test(
         run = Run(folder, config, classes)
         with run.claimed() if distributed.is_main() else nullcontext():
             learner = _start_or_resume(run, device)
-            stopping = False
-            if learner.steps_done < config.train.steps:
-                stopping = Loop(run, learner, _stream(records, config), validation).run_to_end()
+            if learner.steps_done < config.train.steps or learner.validation_due:
+                Loop(run, learner, _stream(records, config), validation).run_to_end()
             if distributed.is_main() and not run.finished:
                 if fitting:
                     fit_result(run, learner, fitting)
                 run.save_weights(learner.result.state_dict())
             log.info("Training has ended. The run is in %s", folder)
             predictor = Predictor(learner.result_to_score(), config, device)
-            if stopping:
-                raise StoppedError("Stopped before scoring. Run the same command to go on.")
             if (stored := _calibration(run, predictor, catalog, validation)) is not None:
                 predictor = predictor.calibrated(stored)
             results = folder / results_folder(best=False, calibrated=stored is not None)
@@ -152,12 +146,15 @@ def _start_or_resume(run: Run, device: torch.device) -> Learner:
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True  # batches come in a few bucket sizes, so choosing kernels pays back
     learner = Learner(model, config.train, device, dtype)
-    if weights is not None:
-        learner.result.load_state_dict(weights)
-        learner.steps_done = config.train.steps
-    elif checkpoint is not None:
-        learner.load_state_dict(checkpoint)
-        log.info("Resuming from step %d.", learner.steps_done)
+    try:
+        if weights is not None:
+            learner.result.load_state_dict(weights)
+            learner.steps_done = config.train.steps
+        elif checkpoint is not None:
+            learner.load_state_dict(checkpoint)
+            log.info("Resuming from step %d.", learner.steps_done)
+    except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise EdetError(f"What is saved in {run.folder} does not fit its configuration: {error!r:.500}") from error
     log.info("Running on %d × %s in %s.", distributed.world_size(), device.type, str(dtype).removeprefix("torch."))
     return learner
 
