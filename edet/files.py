@@ -1,9 +1,10 @@
-"""Reading the user's text files, and writing files so that a crash leaves the old or the new one."""
+"""Finding and reading the user's files, and writing files so that a crash leaves the old or the new one."""
 
 import errno
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -33,6 +34,11 @@ def read_text(path: Path, most_megabytes: int = SMALL_FILE) -> str:
         raise EdetError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
 
 
+def read_lines(path: Path) -> list[str]:
+    """Without blank ones, or spaces at their ends."""
+    return list(filter(None, map(str.strip, read_text(path).splitlines())))
+
+
 def parse_lines(path: Path, parse: Callable[[list[str]], Row]) -> list[Row]:
     """`parse` takes the words of each line that has any. Its ValueError becomes an error that names the line."""
     rows = []
@@ -44,6 +50,12 @@ def parse_lines(path: Path, parse: Callable[[list[str]], Row]) -> list[Row]:
     return rows
 
 
+def require_distinct(values: Iterable[Hashable], what: str, origin: object) -> None:
+    for value, count in Counter(values).most_common(1):
+        if count > 1:
+            raise EdetError(f"{origin} lists the {what} {value} {count} times.")
+
+
 @contextmanager
 def blamed_on(path: Path, kind: str) -> Iterator[None]:
     """Turns what goes wrong in picking a parsed file apart into an error that names the file."""
@@ -53,6 +65,19 @@ def blamed_on(path: Path, kind: str) -> Iterator[None]:
         raise EdetError(f"{path} is not a valid {kind}: the key {error} is missing") from error
     except (AttributeError, IndexError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise EdetError(f"{path} is not a valid {kind}: {error}") from error
+
+
+def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """At any depth, without hidden files and what macOS adds to archives."""
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # a link that leads back up
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(path for path in found if path.suffix.lower() in suffixes)
 
 
 def require_suffix(out: Path, suffix: str) -> None:

@@ -46,6 +46,10 @@ def test_predict_keeps_equal_names_apart_and_survives_a_corrupt_image(run, tmp_p
         (tmp_path / "in" / folder).mkdir(parents=True)
         noise(50, 40).save(tmp_path / "in" / folder / "photo.JPG")
     (tmp_path / "in/a/broken.jpg").write_text("not an image")
+    (tmp_path / "in/a/phone.HEIC").touch()
+    shutil.copytree(tmp_path / "in/b", tmp_path / "in/.thumbnails")
+    (tmp_path / "in/b").rename(tmp_path / "elsewhere")
+    (tmp_path / "in/b").symlink_to(tmp_path / "elsewhere")
     out = tmp_path / "in/out"
     for _ in range(2):  # the second time, its own pictures lie among the inputs
         assert main(["predict", str(run), str(tmp_path / "in"), "--out", str(out), "--min-score", "0.1"]) == 1
@@ -53,6 +57,7 @@ def test_predict_keeps_equal_names_apart_and_survives_a_corrupt_image(run, tmp_p
     assert [entry["image"] for entry in entries] == [str(tmp_path / "in" / name / "photo.JPG") for name in "ab"]
     expected = edet.load(run).predict([entry["image"] for entry in entries], min_score=0.1)[0]
     assert [item["name"] for item in entries[0]["detections"]] == expected.names != []
+    assert "phone.HEIC, are passed over" in caplog.text
     assert "broken.jpg" in caplog.text and len(list((out / "pictures").rglob("*.jpg"))) == 2
 
 

@@ -111,8 +111,10 @@ def test_an_experiments_training_data_is_fetched_with_its_size_said_first(mirror
     assert main(["data", "check", "voc2007:train", "voc2012:trainval"]) == 0
 
 
-def test_a_whole_coco_part_comes_as_its_archive(mirror):
+def test_a_whole_coco_part_comes_as_its_archive_and_a_killed_try_is_cleared_away(mirror, data_root):
+    (data_root / "coco/.download-killed").mkdir(parents=True)
     download(["coco:val2017"])
+    assert not list(data_root.glob("coco/.download-*"))
     assert sorted(mirror.fetched) == ["annotations_trainval2017.zip", "val2017.zip"]
 
 

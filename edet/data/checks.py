@@ -19,7 +19,6 @@ from edet.progress import progress_bar
 log = logging.getLogger(__name__)
 
 _SHOWN, _THREADS = 5, 4
-_MOST_BOXES = 8192
 # Labelling tools let a box run a little past the edge. Corners misread as sizes run far past it.
 _OVERHANG_SHARE, _OVERHANG_PIXELS = 0.05, 2
 
@@ -106,10 +105,6 @@ def _image_fault(record: Record) -> str | None:
 
 
 def _box_fault(record: Record, allow_empty: bool) -> str | None:
-    if len(record.boxes) > _MOST_BOXES:
-        return (
-            f"{record.origin}: {len(record.boxes):,} boxes, and an image may have {_MOST_BOXES:,}. Cut it into tiles."
-        )
     size = np.array([record.width, record.height])
     low, high, margin = record.boxes[:, :2], record.boxes[:, 2:], _OVERHANG_SHARE * size + _OVERHANG_PIXELS
     tests = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edet.data.records import Record, Split
-from edet.files import LARGE_FILE, blamed_on, read_text
+from edet.files import LARGE_FILE, blamed_on, read_text, require_distinct
 
 _UNUSED_KEYS = ("segmentation", "keypoints")
 
@@ -23,25 +23,15 @@ def read_split(name: str, path: Path, image_folder: Path | None = None) -> Split
     with blamed_on(path, "COCO label file"):
         # Masks are most of train2017's 450 MB; dropping them while parsing saves gigabytes.
         content = json.loads(read_text(path, LARGE_FILE), object_hook=_without_masks)
-        categories = sorted(content["categories"], key=lambda category: category["id"])
-        # Roboflow adds a parent category with no objects, named after the project and so often after a class.
-        used, names = (
-            {item["category_id"] for item in content.get("annotations", [])},
-            Counter(c["name"] for c in categories),
-        )
-        categories = [
-            c for c in categories if c["id"] in used or names[c["name"]] == 1 or c.get("supercategory") != "none"
-        ]
+        categories = _categories(content)
+        classes = tuple(category["name"] for category in categories)
         if not content["images"]:
             raise ValueError("it lists no images")
-        for what, values in {
-            "category id": [category["id"] for category in categories],
-            "category name": [category["name"].strip() for category in categories],
-            "image id": [str(image["id"]) for image in content["images"]],
-        }.items():
-            for value, count in Counter(values).most_common(1):
-                if count > 1:
-                    raise ValueError(f"the {what} {value!r} is used {count} times")
+        require_distinct([category["id"] for category in categories], "category id", path)
+        require_distinct(classes, "category name", path)
+        require_distinct([str(image["id"]) for image in content["images"]], "image id", path)
+        for image in content["images"]:
+            image["file_name"] = image["file_name"].replace("\\", "/")  # as written on Windows
         labels = {category["id"]: index for index, category in enumerate(categories)}
         objects: dict[Any, list[dict[str, Any]]] = {image["id"]: [] for image in content["images"]}
         for item in content.get("annotations", []):
@@ -51,8 +41,18 @@ def read_split(name: str, path: Path, image_folder: Path | None = None) -> Split
             objects[item["image_id"]].append(item)
         folder = image_folder or _find_image_folder(path, [image["file_name"] for image in content["images"]])
         records = [_record(image, objects[image["id"]], labels, folder, path) for image in content["images"]]
-    classes = tuple(category["name"].strip() for category in categories)
     return Split(name, classes, records, benchmark="coco", category_ids=tuple(labels), image_ids=tuple(objects))
+
+
+def _categories(content: dict[str, Any]) -> list[dict[str, Any]]:
+    """Roboflow adds a parent with no objects, named after the project and so often after a class. That one goes."""
+    categories = [{**item, "name": str(item["name"]).strip()} for item in content["categories"]]
+    used, names = (
+        {item["category_id"] for item in content.get("annotations", [])},
+        Counter(c["name"] for c in categories),
+    )
+    kept = [c for c in categories if c["id"] in used or names[c["name"]] == 1 or c.get("supercategory") != "none"]
+    return sorted(kept, key=lambda category: category["id"])
 
 
 def _without_masks(item: dict[str, Any]) -> dict[str, Any]:
@@ -76,15 +76,7 @@ def _record(
     boxes = np.array([item["bbox"] for item in objects], dtype=np.float64).reshape(len(objects), 4)
     areas = [item.get("area") or width * height for item, (_, _, width, height) in zip(objects, boxes, strict=True)]
     boxes[:, 2:] += boxes[:, :2]
-    return Record(
-        id=str(image["id"]),
-        image=folder / image["file_name"],
-        width=int(image["width"]),
-        height=int(image["height"]),
-        boxes=boxes,
-        labels=np.array([labels[item["category_id"]] for item in objects], dtype=np.int64),
-        difficult=np.zeros(len(objects), dtype=bool),
-        crowd=np.array([int(item.get("iscrowd") or 0) for item in objects], dtype=bool),
-        origin=f"{path} (image {image['file_name']})",
-        areas=np.array(areas, dtype=np.float64),
-    )
+    kinds = [labels[item["category_id"]] for item in objects]
+    crowd = [int(item.get("iscrowd") or 0) for item in objects]
+    name, size = image["file_name"], (image["width"], image["height"])
+    return Record.of(str(image["id"]), folder / name, size, boxes, kinds, f"{path} (image {name})", crowd, areas)

@@ -8,6 +8,7 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -157,6 +158,8 @@ def _fetch_archives(archives: dict[str, Path]) -> None:
         log.info("To download: %s, %s, into %s", _located(SOURCES[key].url), _size_text(sizes[key]), folder)
     for key, folder in archives.items():
         folder.mkdir(parents=True, exist_ok=True)
+        for leftover in folder.glob(".download-*"):  # a killed command's gigabytes
+            shutil.rmtree(leftover, ignore_errors=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
             archive = Path(scratch) / SOURCES[key].url.rpartition("/")[2]
             with progress_bar(desc=archive.name, total=sizes[key], unit="B", unit_scale=True) as bar:
@@ -173,7 +176,7 @@ def _unpack(archive: Path, folder: Path) -> None:
             if not (folder / name).exists():
                 with atomic(folder / name, durable=False) as scratch, scratch.open("wb") as file:
                     shutil.copyfileobj(content, file)
-    except (tarfile.TarError, zipfile.BadZipFile) as error:
+    except (EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
         raise EdetError(f"Could not unpack {archive.name}: {error}") from error
 
 

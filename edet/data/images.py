@@ -12,7 +12,7 @@ from edet.errors import EdetError
 
 ImageSource = str | Path | Image.Image | np.ndarray | torch.Tensor | Callable[[], Image.Image]
 
-SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
@@ -21,19 +21,22 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (EdetError, OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise EdetError(f"Cannot read the image {path}: {error}") from error
 
 
 def upright_size(path: Path, verify: bool = True) -> tuple[int, int]:
     """Width and height. With `verify`, the file must also decode to its end."""
     with _opened(path) as image:
+        # Image's own method reads the header alone, where a PNG's would decode the pixels.
+        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        # Pillow turns a TIFF itself, and versions differ in whether they do so on opening it or on decoding it.
+        if (turned and image.format == "TIFF") or (verify and _is_deep(image)):
+            return load_image(image).size
         width, height = image.size
         if verify:
             image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
             image.load()
-        # Image's own method reads the header alone, where a PNG's would decode the pixels.
-        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         return (height, width) if turned else (width, height)
 
 
@@ -50,12 +53,18 @@ def load_image(source: ImageSource) -> Image.Image:
         return _from_array(source)
     if isinstance(source, Image.Image):
         upright = ImageOps.exif_transpose(source)
-        if upright.mode.startswith("I") or upright.mode == "F":  # PIL would clip these at 255, not scale them
-            return _from_array(np.asarray(upright, dtype=np.float32 if upright.mode == "F" else np.uint16))
+        if _is_deep(upright):  # PIL would clip these at 255, not scale them
+            values = np.asarray(upright)
+            fits = values.dtype.kind != "f" and values.min() >= 0 and values.max() < 2**16
+            return _from_array(values.astype(np.uint16) if fits else values)
         return upright.convert("RGB")
     if callable(source):
         return source()
     raise EdetError(f"An image must be a path, a PIL image, an array or a tensor, not {type(source).__name__}.")
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
 
 
 def _from_array(pixels: np.ndarray) -> Image.Image:

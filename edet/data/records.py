@@ -1,7 +1,6 @@
 """The one form that every reader gives."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,9 +11,12 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from edet.errors import EdetError
+from edet.files import require_distinct
 from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
 
 log = logging.getLogger(__name__)
+
+_MOST_BOXES = 8192
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,17 @@ class Record:
     kitti_rows: np.ndarray | None = None  # [M, 7] type, truncation, occlusion and box of every line of a KITTI label
     copy_of: str = ""  # names the photograph, if other sets hold it too: fogged, corrupted or labelled anew
 
+    def __post_init__(self) -> None:
+        if len(self.boxes) > _MOST_BOXES:
+            raise EdetError(
+                f"{self.origin}: {len(self.boxes):,} boxes, and an image may have {_MOST_BOXES:,}. Cut it into tiles."
+            )
+
     @classmethod
     def of(
         cls,
         image_id: str,
-        image: Path,
+        image: Path | Callable[[], Image.Image],
         size: Sequence[int],
         boxes: ArrayLike,
         labels: ArrayLike,
@@ -76,6 +84,14 @@ class Split:
     category_ids: tuple[Any, ...] = ()  # what a COCO file calls each of its classes, and each of its images
     image_ids: tuple[Any, ...] = ()
 
+    @classmethod
+    def of_coco(cls, name: str, classes: tuple[str, ...], records: list[Record], first_category: int) -> Self:
+        """With COCO's metrics and result format, for labels that bring no ids of their own."""
+        image_ids = tuple(record.id for record in records)
+        require_distinct(image_ids, "image", name)
+        category_ids = tuple(range(first_category, first_category + len(classes)))
+        return cls(name, classes, records, benchmark="coco", category_ids=category_ids, image_ids=image_ids)
+
     @property
     def known_classes(self) -> tuple[str, ...]:
         """All but one that is itself named unknown."""
@@ -102,14 +118,10 @@ def coco_scored(name: str, classes: tuple[str, ...], records: list[Record]) -> S
     """
     if not records:
         raise EdetError(f"The labels of {name} list no images.")
-    for image_id, count in Counter(record.id for record in records).most_common(1):
-        if count > 1:
-            raise EdetError(f"The labels of {name} list the image {image_id} {count} times.")
     sound = list(map(_inside_image, records))
     if dropped := [old.origin for old, new in zip(records, sound, strict=True) if len(old.boxes) > len(new.boxes)]:
         log.warning("%s: boxes with no area are left out of %d images, such as in %s", name, len(dropped), dropped[0])
-    ids = {"category_ids": tuple(range(1, len(classes) + 1)), "image_ids": tuple(record.id for record in records)}
-    return Split(name, classes, sound, benchmark="coco", **ids)  # type: ignore[arg-type]
+    return Split.of_coco(name, classes, sound, first_category=1)
 
 
 def _inside_image(record: Record) -> Record:

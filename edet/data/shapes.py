@@ -49,20 +49,9 @@ def read_split(name: str, split: str) -> Split:
     records = []
     for number in range(SPLIT_SIZES[split]):
         shapes = _place_shapes(random, kinds)
-        no_flags = np.zeros(len(shapes), dtype=bool)
-        records.append(
-            Record(
-                id=f"{number:04d}",
-                image=partial(_draw, shapes, tuple(random.integers(0, 70, 3).tolist())),
-                width=SIDE,
-                height=SIDE,
-                boxes=np.array([shape.box for shape in shapes], dtype=np.float64),
-                labels=np.array([shape.kind if shape.kind < len(_KNOWN) else UNKNOWN for shape in shapes]),
-                difficult=no_flags,
-                crowd=no_flags,
-                origin=f"{name} (scene {number})",
-            )
-        )
+        image = partial(_draw, shapes, tuple(random.integers(0, 70, 3).tolist()))
+        boxes, labels = [s.box for s in shapes], [s.kind if s.kind < len(_KNOWN) else UNKNOWN for s in shapes]
+        records.append(Record.of(f"{number:04d}", image, (SIDE, SIDE), boxes, labels, f"{name} (scene {number})"))
     return Split(name, tuple(_KNOWN), records)
 
 

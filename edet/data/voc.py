@@ -1,6 +1,5 @@
 """PASCAL VOC's layout and XML labels."""
 
-from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from edet.data.records import Record, Split
 from edet.errors import EdetError, suggest
-from edet.files import read_text, require_size
+from edet.files import read_lines, require_distinct, require_size
 from edet.labels import UNKNOWN, find_class
 
 CLASSES = (
@@ -19,12 +18,9 @@ CLASSES = (
 
 def read_ids(path: Path) -> list[str]:
     """An id list, one a line. Ids stay strings: `000009` and `000000000009` are different images."""
-    ids = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-    if not ids:
+    if not (ids := read_lines(path)):
         raise EdetError(f"{path} lists no images.")
-    for image_id, count in Counter(ids).most_common(1):
-        if count > 1:
-            raise EdetError(f"{path} lists the image {image_id} {count} times.")
+    require_distinct(ids, "image", path)
     return ids
 
 
@@ -56,6 +52,8 @@ def read_labels(path: Path, image: Path, image_id: str) -> tuple[Record, tuple[s
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
         objects = root.findall("object")  # direct children only, here and below: a <part> is not an object
+        if not objects and any(element.tag.lower() == "bndbox" for element in root.iter()):
+            raise ValueError("its boxes must each lie in an <object>, directly inside <annotation>")
         names = tuple(item.findtext("name", "").strip() for item in objects)
         if "" in names:
             raise ValueError("an object has no <name>")
@@ -71,7 +69,7 @@ def read_labels(path: Path, image: Path, image_id: str) -> tuple[Record, tuple[s
             crowd=np.zeros(len(objects), dtype=bool),
             origin=str(path),
         ), names
-    except (ElementTree.ParseError, OverflowError, ValueError) as error:
+    except (ElementTree.ParseError, LookupError, OverflowError, ValueError) as error:
         raise EdetError(f"{path} is not a valid VOC label file: {error}") from error
 
 

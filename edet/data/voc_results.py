@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from edet.data.records import Split
+from edet.data.strays import without_strays
 from edet.errors import EdetError, suggest
 from edet.files import LARGE_FILE, read_text, write_text
 from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
@@ -54,18 +55,9 @@ def read_results(folder: Path, split: Split) -> Results:
         labels += [label] * len(table)
         tables.append(table)
     images = np.array([image_numbers.get(image_id, -1) for image_id in ids], dtype=np.int64)
-    inside, table = images >= 0, np.concatenate(tables)
-    if not inside.all():
-        strays = f"{np.sum(~inside):,} of {len(ids):,} detections in {folder} are on images outside {split.name}"
-        if not inside.any():
-            raise EdetError(f"{strays}. Their ids look like '{ids[0]}', and the split's like '{split.records[0].id}'.")
-        log.warning("%s (such as '%s'), and are left out.", strays, ids[inside.argmin()])
-    return Results(
-        images[inside],
-        np.array(labels, dtype=np.int64)[inside],
-        table[inside, 1:] - _ONE_BASED,
-        table[inside, 0],
-    )
+    table = np.concatenate(tables)
+    results = Results(images, np.array(labels, dtype=np.int64), table[:, 1:] - _ONE_BASED, table[:, 0])
+    return without_strays(results, ids, folder, split)
 
 
 def _class_files(folder: Path, classes: tuple[str, ...]) -> dict[int, Path]:

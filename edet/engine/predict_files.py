@@ -11,12 +11,14 @@ from PIL import Image
 from edet.data.images import SUFFIXES, load_image
 from edet.engine.predictor import Predictor
 from edet.errors import EdetError
-from edet.files import atomic
+from edet.files import atomic, files_in
 from edet.progress import progress_bar
 from edet.report.drawing import draw_detections
 from edet.structures import Detections
 
 log = logging.getLogger(__name__)
+
+_OTHER_PICTURES = {".arw", ".avif", ".cr2", ".cr3", ".dcm", ".dng", ".heic", ".heif", ".jp2", ".jxl", ".nef"}
 
 
 def predict_files(predictor: Predictor, inputs: Sequence[Path], out: Path, min_score: float | None = None) -> None:
@@ -59,13 +61,11 @@ def _find_images(inputs: Sequence[Path], own_pictures: Path) -> list[Path]:
             continue
         if not path.is_dir():
             raise EdetError(f"There is no image or folder {path}.")
-        found = [
-            file
-            for file in sorted(path.rglob("[!.]*"))
-            if file.suffix.lower() in SUFFIXES
-            and file.is_file()
-            and not file.resolve().is_relative_to(own_pictures.resolve())
-        ]
+        files = files_in(path, SUFFIXES | _OTHER_PICTURES)
+        files = [file for file in files if not file.resolve().is_relative_to(own_pictures.resolve())]
+        found = [file for file in files if file.suffix.lower() in SUFFIXES]
+        if others := sorted({*files} - {*found}):
+            log.warning("%d files, such as %s, are passed over. Convert them to JPEG or PNG.", len(others), others[0])
         if not found:
             raise EdetError(f"{path} holds no images ({' '.join(sorted(SUFFIXES))}) outside {own_pictures}.")
         paths += found

@@ -7,6 +7,8 @@ import numpy as np
 
 Metrics = dict[str, float | int | None]
 
+_PAIRS_AT_ONCE = 2**16
+
 
 @dataclass(frozen=True)
 class Objects:
@@ -34,13 +36,29 @@ class Results:
         return Results(self.images[rows], self.labels[rows], self.boxes[rows], self.scores[rows], reach)
 
 
-def pairs_within(groups: np.ndarray, object_groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Indices into `groups` and into `object_groups` of every pair that shares a group, ordered by both."""
+def touching_pairs(
+    groups: np.ndarray, boxes: np.ndarray, object_groups: np.ndarray, object_boxes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Indices of every box and object that share a group and some area, ordered by both.
+
+    Worked through in parts: on crowded images, all the pairs within groups would fill the memory.
+    """
+    order, first, end = _members(groups, object_groups)
+    found, near = [], []
+    for part in np.split(np.arange(len(groups)), np.flatnonzero(np.diff((end - first).cumsum() // _PAIRS_AT_ONCE)) + 1):
+        counts = end[part] - first[part]
+        rows = np.repeat(part, counts)
+        objects = order[np.arange(len(rows)) + np.repeat(first[part] - counts.cumsum() + counts, counts)]
+        touching = _intersection(boxes[rows], object_boxes[objects]) > 0
+        found.append(rows[touching])
+        near.append(objects[touching])
+    return np.concatenate(found), np.concatenate(near)
+
+
+def _members(groups: np.ndarray, object_groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The objects' order by group [M], and where each of groups [N] starts and ends in it."""
     order = np.argsort(object_groups, kind="stable")
-    first, end = (np.searchsorted(object_groups[order], groups, side) for side in ("left", "right"))
-    counts = end - first
-    rows = np.repeat(np.arange(len(groups)), counts)
-    return rows, order[np.arange(len(rows)) + (first - counts.cumsum() + counts)[rows]]
+    return order, np.searchsorted(object_groups[order], groups), np.searchsorted(object_groups[order], groups, "right")
 
 
 def best_overlaps(
@@ -50,8 +68,7 @@ def best_overlaps(
 
     Loops over places within a group, not over groups, so time and memory are linear in the split's size.
     """
-    order = np.argsort(object_groups, kind="stable")
-    first, end = (np.searchsorted(object_groups[order], groups, side) for side in ("left", "right"))
+    order, first, end = _members(groups, object_groups)
     best_iou, best_object = np.zeros(len(groups)), np.full(len(groups), -1)
     active, place = np.flatnonzero(first < end), 0
     while len(active):

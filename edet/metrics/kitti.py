@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edet.metrics.boxes import Metrics, Results, envelope, iou, mean_of_defined, pairs_within, share_inside
+from edet.metrics.boxes import Metrics, Results, envelope, iou, mean_of_defined, share_inside, touching_pairs
 
 CLASSES = ("Car", "Pedestrian", "Cyclist")
 TYPES = (*CLASSES, "Van", "Person_sitting", "Truck", "Tram", "Misc", "DontCare")
@@ -42,7 +42,7 @@ def kitti_metrics(results: Results, objects: KittiObjects) -> Metrics:
 
     Result labels index `TYPES`. A class with no valid objects at a difficulty has None there.
     """
-    found, near = pairs_within(results.images, objects.images)
+    found, near = touching_pairs(results.images, results.boxes, objects.images, objects.boxes)
     overlap = iou(results.boxes[found], objects.boxes[near])
     regions = objects.types[near] == TYPES.index("DontCare")
     covered = np.zeros(len(results.scores))

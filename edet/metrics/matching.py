@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edet.metrics.boxes import Objects, Results, iou, pairs_within, share_inside
+from edet.metrics.boxes import Objects, Results, iou, share_inside, touching_pairs
 
 
 class Matches(NamedTuple):
@@ -27,10 +27,9 @@ class Matcher:
         self.ranks = np.empty_like(order)  # [N] within the image and class
         self.ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
 
-        found, near = pairs_within(groups, objects.images * stride + objects.labels)
+        found, near = touching_pairs(groups, results.boxes, objects.images * stride + objects.labels, objects.boxes)
         boxes = results.boxes[found], objects.boxes[near]
         overlap = np.where(objects.crowd[near], share_inside(*boxes), iou(*boxes))
-        found, near, overlap = (column[overlap > 0] for column in (found, near, overlap))
         order = np.lexsort((-near, -overlap, objects.ignored[near], found, self.ranks[found]))
         self._pairs, self._objects = (found[order], near[order], overlap[order]), objects
 
@@ -48,7 +47,7 @@ class Matcher:
 
 def top_detections(results: Results, objects: Objects, least_iou: float) -> np.ndarray:
     """[M]: for each object, the best-scoring detection on it, of any class or none; or −1."""
-    found, near = pairs_within(results.images, objects.images)
+    found, near = touching_pairs(results.images, results.boxes, objects.images, objects.boxes)
     on_it = iou(results.boxes[found], objects.boxes[near]) >= least_iou
     order = np.argsort(-results.scores[found[on_it]], kind="stable")
     reached, first = np.unique(near[on_it][order], return_index=True)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from edet.data import coco
-from edet.data.own.folders import files_in, image_id
+from edet.data.own.folders import image_id
 from edet.data.own.parts import Parts, part_named
 from edet.data.records import Record, Split, merged_classes
 from edet.errors import EdetError
-from edet.files import LARGE_FILE, read_text
+from edet.files import LARGE_FILE, files_in, read_text
 
 
 def read(name: str, path: Path) -> tuple[Split, Parts]:
@@ -30,8 +30,7 @@ def read(name: str, path: Path) -> tuple[Split, Parts]:
                     f"{records[own_id].origin} and {file} label the same image. Remove one, or name one file."
                 )
             records[own_id], parts[own_id] = replace(record, id=own_id), part_named(file.relative_to(path))
-    ids = {"category_ids": tuple(range(len(classes))), "image_ids": tuple(records)}
-    return Split(name, classes, list(records.values()), benchmark="coco", **ids), list(parts.values())  # type: ignore[arg-type]
+    return Split.of_coco(name, classes, list(records.values()), first_category=0), list(parts.values())
 
 
 def _label_files(folder: Path) -> list[Path]:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -13,7 +13,7 @@ from edet.data.own import PARTS
 from edet.data.own.parts import Parts, part_named
 from edet.data.records import Record, Split
 from edet.errors import EdetError
-from edet.files import read_text
+from edet.files import files_in, read_lines
 from edet.metrics.boxes import area
 
 log = logging.getLogger(__name__)
@@ -21,21 +21,9 @@ log = logging.getLogger(__name__)
 _IMAGE_FOLDERS = ("images", "jpegimages", "image_2")  # preferred to masks and the other camera, which share names
 
 
-def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """At any depth, without hidden files and what macOS adds to archives."""
-    found, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # a link that leads back up
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(path for path in found if path.suffix.lower() in suffixes)
-
-
 def image_id(image: Path, root: Path) -> str:
-    return Path(os.path.relpath(image, root)).with_suffix("").as_posix()
+    """Ids go into result files, so the bytes of a name that is not UTF-8, as from an old archive, are spelt out."""
+    return os.fsencode(Path(os.path.relpath(image, root)).with_suffix("").as_posix()).decode(errors="backslashreplace")
 
 
 def pair_with_images(root: Path, labels: list[Path]) -> dict[Path, Path]:
@@ -44,8 +32,9 @@ def pair_with_images(root: Path, labels: list[Path]) -> dict[Path, Path]:
     for image in files_in(root, SUFFIXES):
         by_stem[image.stem.casefold()].append(image)
 
-    def nearness(label: Path, image: Path) -> tuple[int, bool]:
-        return len({*label.parent.parts} & {*image.parent.parts}), image.parent.name.lower() in _IMAGE_FOLDERS
+    def nearness(label: Path, image: Path) -> tuple[int, bool, bool]:
+        shared_folders = len({*label.parent.parts} & {*image.parent.parts})
+        return shared_folders, image.parent.name.lower() in _IMAGE_FOLDERS, image.stem == label.stem
 
     labels_of: dict[Path, Path] = {}
     for label in labels:
@@ -87,7 +76,7 @@ def parts_in(root: Path, images: Iterable[Path]) -> Parts:
     for part, files in part_lists(texts).items():
         for file in files:
             home = next(folder for folder in file.parents if folder.name == "ImageSets").parent
-            for line in filter(None, map(str.strip, read_text(file).splitlines())):
+            for line in read_lines(file):
                 listed.setdefault((home, line), part)
 
     def part_of(image: Path) -> str | None:
@@ -112,5 +101,4 @@ def classes_among(names: Iterable[str]) -> tuple[str, ...]:
 def scored_as_coco(name: str, classes: tuple[str, ...], records: Sequence[Record]) -> Split:
     """With COCO's AP beside the open-set metrics. In result files, category ids count from 0."""
     sized = [replace(record, areas=area(record.boxes)) for record in records]
-    image_ids = tuple(record.id for record in records)
-    return Split(name, classes, sized, benchmark="coco", category_ids=tuple(range(len(classes))), image_ids=image_ids)
+    return Split.of_coco(name, classes, sized, first_category=0)

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from edet.data.kitti import LABEL_COLUMNS
-from edet.data.own.folders import classes_among, files_in, image_id, pair_with_images, parts_in, scored_as_coco
+from edet.data.own.folders import classes_among, image_id, pair_with_images, parts_in, scored_as_coco
 from edet.data.own.parts import Parts
 from edet.data.records import Record, Split, relabelling
 from edet.errors import EdetError
-from edet.files import parse_lines
+from edet.files import files_in, parse_lines
 
 Line = tuple[str, list[float]]
 

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from edet.data.own.folders import classes_among, files_in, image_id, pair_with_images, parts_in
+from edet.data.own.folders import classes_among, image_id, pair_with_images, parts_in
 from edet.data.own.parts import Parts
 from edet.data.records import Split, relabelling
 from edet.data.voc import read_labels
 from edet.errors import EdetError
+from edet.files import files_in
 
 
 def read(name: str, root: Path) -> tuple[Split, Parts]:

@@ -10,11 +10,11 @@ import numpy as np
 
 from edet.data.images import SUFFIXES, upright_size
 from edet.data.own import PARTS
-from edet.data.own.folders import files_in, image_id, part_lists, scored_as_coco
+from edet.data.own.folders import image_id, part_lists, scored_as_coco
 from edet.data.own.parts import Parts, part_named
 from edet.data.records import Record, Split
 from edet.errors import EdetError
-from edet.files import blamed_on, parse_lines, read_text
+from edet.files import blamed_on, files_in, parse_lines, read_lines, read_text
 from edet.settings import read_yaml
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,8 @@ def read(name: str, path: Path) -> tuple[Split, Parts]:
     parse = partial(_line, classes=len(classes) or _MOST_CLASSES, keypoints="kpt_shape" in settings)
     records = []
     for image, label in labels.items():
-        rows, size = (
-            np.array(parse_lines(label, parse) if label else []).reshape(-1, 5),
-            upright_size(image, verify=False),
-        )
+        rows = np.array(parse_lines(label, parse) if label else []).reshape(-1, 5)
+        size = upright_size(image, verify=False)
         records.append(
             Record.of(image_id(image, root), image, size, rows[:, 1:] * (size * 2), rows[:, 0], str(label or image))
         )
@@ -105,7 +103,7 @@ def _listed_images(settings: dict[str, Any], root: Path) -> dict[Path, str | Non
         elif source.is_dir():
             parts = dict.fromkeys(files_in(source, SUFFIXES), part) | parts
         else:
-            lines = filter(None, map(str.strip, read_text(source).splitlines()))
+            lines = read_lines(source)
             parts = {_located(line, source.parent, home) or root / line: part for line in lines} | parts
     return dict(sorted(parts.items()))
 
@@ -132,9 +130,19 @@ def _label_files(images: list[Path], root: Path) -> dict[Path, Path | None]:
         if places := [place for place, step in enumerate(steps) if step.lower() == "images"]:
             folders += [Path(*steps[: places[-1]], word, *steps[places[-1] + 1 :]) for word in ("Labels", "labels")]
         texts = (file for each in folders for file in each.glob("[!.]*.[tT][xX][tT]") if not _is_class_list(file))
-        return {file.stem.casefold(): file for file in texts}
+        return {file.stem: file for file in texts}
 
-    labels = {image: texts_for(image.parent).get(image.stem.casefold()) for image in images}
+    @cache
+    def in_any_case(folder: Path) -> dict[str, Path]:
+        """Those that are no image's by their exact name."""
+        stems = {image.stem for image in files_in(folder, SUFFIXES) if image.parent == folder}
+        return {stem.casefold(): file for stem, file in texts_for(folder).items() if stem not in stems}
+
+    labels = {i: texts_for(i.parent).get(i.stem) or in_any_case(i.parent).get(i.stem.casefold()) for i in images}
+    owners: dict[Path, Path] = {}
+    for image, label in labels.items():
+        if label and owners.setdefault(label, image) != image:
+            raise EdetError(f"{label} could be the labels of {owners[label]} or of {image}. Rename or remove one.")
     labelled = {image.parent for image, label in labels.items() if label}
     if not labelled:
         raise EdetError(
@@ -144,13 +152,7 @@ def _label_files(images: list[Path], root: Path) -> dict[Path, Path | None]:
         log.warning("No image in %s has a label file, so they are left out.", ", ".join(map(str, unlabelled[:5])))
     if bare := [image for image, label in labels.items() if not label and image.parent in labelled]:
         log.warning("%d images have no label file, such as %s, and are taken to show no objects.", len(bare), bare[0])
-    pictured = {(image.parent, image.stem.casefold()) for folder in labelled for image in files_in(folder, SUFFIXES)}
-    if strays := [
-        f
-        for each in labelled
-        for stem, f in texts_for(each).items()
-        if (each, stem) not in pictured and f.parent != root
-    ]:
+    if strays := [f for each in labelled for f in in_any_case(each).values() if f not in owners and f.parent != root]:
         log.warning("%d label files have no image, such as %s, and are left out.", len(strays), min(strays))
     return {image: label for image, label in labels.items() if image.parent in labelled}
 

@@ -43,7 +43,7 @@ def _read_record(folder: Path, ending: str, path: Path) -> Record:
             pixels = np.asarray(mask)
         if pixels.ndim != 2 or pixels.dtype.itemsize < 2:
             raise ValueError("it must be a 16-bit grey image")
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise EdetError(f"{path} is not a valid Cityscapes instance mask: {error}") from error
     boxes, labels, crowd, areas = [], [], [], []
     for value, window in enumerate(find_objects(pixels), 1):
