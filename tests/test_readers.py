@@ -241,6 +241,9 @@ def test_coco_files_from_windows_and_from_converters(tmp_path):
     save(tmp_path, {"labels.json": content, "photos/note": ""})
     noise(WIDTH, HEIGHT).save(tmp_path / "photos/a.jpg")
     assert read(f"coco:{tmp_path}/labels.json") == [[("1", [1, 2, 30, 40])]]
+    content["categories"][1]["name"] = None
+    with pytest.raises(EdetError, match="the category 3 has no name"):
+        read(f"coco:{save(tmp_path, {'labels.json': content})}")
 
 
 @pytest.mark.parametrize(

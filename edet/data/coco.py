@@ -46,6 +46,8 @@ def read_split(name: str, path: Path, image_folder: Path | None = None) -> Split
 
 def _categories(content: dict[str, Any]) -> list[dict[str, Any]]:
     """Roboflow adds a parent with no objects, named after the project and so often after a class. That one goes."""
+    if nameless := [item["id"] for item in content["categories"] if item["name"] in (None, "")]:
+        raise ValueError(f"the category {nameless[0]} has no name")
     categories = [{**item, "name": str(item["name"]).strip()} for item in content["categories"]]
     used, names = (
         {item["category_id"] for item in content.get("annotations", [])},
