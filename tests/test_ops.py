@@ -41,6 +41,7 @@ def test_nms_matches_one_call_per_image_and_group(route, seed, count):
     candidate, groups = torch.rand(3, 30) < torch.tensor([[0.0], [0.5], [1.0]]), torch.randint(3, (30,))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("edet.ops.boxes.batched_nms", route)
+        patch.setattr("edet.ops.boxes._IMAGES_AT_ONCE", 2 + seed % 2)
         index, filled = best_after_nms(boxes, scores, candidate, groups, 0.3, count)
         assert not best_after_nms(boxes, scores, candidate & False, groups, 0.3, count)[1].any()
     for image in range(3):

@@ -5,10 +5,11 @@ import signal
 import subprocess
 import sys
 import time
+from copy import deepcopy
 
 import pytest
 import torch
-from helpers import logged, torchrun, write_coco
+from helpers import batch_of, logged, torchrun, write_coco
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import edet
@@ -204,6 +205,19 @@ def test_the_saved_weights_are_the_moving_average(run):
     state, weights = Run.open(run).load_checkpoint(), Run.open(run).load_weights()
     key = "box_deltas.weight"
     assert torch.equal(weights[key], state["average"][key]) and not torch.equal(weights[key], state["model"][key])
+
+
+def test_the_average_is_scored_as_it_is_now_though_its_update_bumps_no_version(experiment, monkeypatch):
+    lerp, config, batch = torch._foreach_lerp_, load_config(experiment), batch_of([[[5, 5, 40, 40]]], [[0]])
+    monkeypatch.setattr(torch, "_foreach_lerp_", lambda ours, *more: lerp([p.data for p in ours], *more))  # as on CUDA
+    learner = Learner(config.model.build(("a",)), config.train, torch.device("cpu"), torch.float32)
+    layer = learner.result.fpn.output[0]
+    x = torch.randn(1, layer.in_channels, 8, 8)
+    for _ in range(2):
+        learner.model.fpn.output[0].weight.data += 1
+        learner.step([batch])
+        with torch.autocast("cpu", torch.bfloat16):
+            assert torch.equal(layer(x), deepcopy(layer)(x))
 
 
 def test_tensorboard_has_validation_scores_and_pictures(run, experiment):

@@ -104,8 +104,11 @@ class Learner:
         if self.average is None or self.config.ema_decay is None:
             return
         decay = self.config.ema_decay * (1 - math.exp(-self.steps_done / (_EMA_RAMP * self.config.steps)))
-        torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)
-        torch._foreach_copy_(list(self.average.buffers()), list(self.model.buffers()))
+        parameters, buffers = list(self.average.parameters()), list(self.average.buffers())
+        torch._foreach_lerp_(parameters, list(self.model.parameters()), 1 - decay)
+        torch._foreach_copy_(buffers, list(self.model.buffers()))
+        # On CUDA the lerp leaves versions as they were, and kernels that were kept for scoring would seem current.
+        torch.autograd.graph.increment_version([*parameters, *buffers])
 
     def state_dict(self) -> dict[str, Any]:
         return {

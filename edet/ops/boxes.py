@@ -9,6 +9,7 @@ from torchvision.ops import batched_nms, nms
 DeltaWeights = tuple[float, float, float, float]
 
 _MAX_LOG_GROWTH = math.log(1000 / 16)
+_IMAGES_AT_ONCE = 8  # on a GPU, NMS takes a bit of memory for each pair of boxes
 _FIRST_TRY = 3  # boxes for each survivor that is wanted
 
 
@@ -114,6 +115,9 @@ def best_after_nms(
 
 
 def _survivors(boxes: Tensor, scores: Tensor, candidate: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:
+    if len(boxes) > _IMAGES_AT_ONCE:
+        parts = zip(*(values.split(_IMAGES_AT_ONCE) for values in (boxes, scores, candidate)), strict=True)
+        return torch.cat([_survivors(*part, groups, iou_threshold) for part in parts])
     image, slot = candidate.nonzero(as_tuple=True)
     # In float64, as shifting groups apart in float32 would round a box by its place in the batch.
     inputs = boxes[image, slot].double(), scores[image, slot].double(), image * scores.shape[1] + groups[slot]

@@ -20,6 +20,7 @@ Shapes = tuple[tuple[int, int], ...]
 _BORDER = 2  # cells, so that a point on its rim reads zeros on both sides and has no slope
 _CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))  # down and right
 _CHUNK_POINTS = 2**17  # on a CPU, so that a chunk's tables and indices stay in cache
+_CUDA_CHUNK_POINTS = 2**23  # from twice this, the thread index of the kernel behind `_dots` overflows
 _COMPILED_POINTS = 2**18  # from this many in a call, compiling the backward pass pays back on a CPU
 
 
@@ -87,7 +88,7 @@ def _tables(values: Tensor, shapes: Shapes, dtype: torch.dtype) -> Tensor:
 
 
 def _chunks(weights: Tensor) -> list[slice]:
-    pairs = max(1, _CHUNK_POINTS // weights[0].numel()) if weights.is_cpu else len(weights)
+    pairs = max(1, (_CHUNK_POINTS if weights.is_cpu else _CUDA_CHUNK_POINTS) // weights[0].numel())
     return [slice(first, first + pairs) for first in range(0, len(weights), pairs)]
 
 
