@@ -95,6 +95,17 @@ def file_name(text: str, safe: str = "") -> str:
 
 
 @contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    """A failed write does not say where it went."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM and error.__cause__ is None:
+            raise OSError(error.errno, f"{error.strerror}. What was there before is unchanged", str(path)) from error
+        raise
+
+
+@contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a scratch path that replaces `path` once the block has ended without an error.
 
@@ -103,15 +114,12 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name[:50]}.{uuid4().hex[:8]}.partial")  # two commands may write one file
     try:
-        yield scratch
-        if durable:
-            with scratch.open("rb+") as written:
-                os.fsync(written.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        if error.errno in _NO_ROOM:
-            raise OSError(error.errno, f"{error.strerror}. What was there before is unchanged", str(path)) from error
-        raise
+        with naming_a_full_disk(path):
+            yield scratch
+            if durable:
+                with scratch.open("rb+") as written:
+                    os.fsync(written.fileno())
+            scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 

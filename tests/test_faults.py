@@ -1,6 +1,7 @@
 """What happens to a training run in the wild, and files past the stated limits."""
 
 import json
+import multiprocessing
 import os
 import resource
 import shutil
@@ -19,6 +20,7 @@ from PIL import Image
 
 import edet
 from edet.cli import main
+from edet.data.stream import TrainingStream
 from edet.engine.loop import Loop
 from edet.engine.run import Run
 
@@ -83,10 +85,11 @@ def test_two_nodes_train_together_exit_together_and_resume_as_one(experiment, tm
     torch.testing.assert_close(*(run.load_weights() for run in runs), atol=1e-3, rtol=0)
 
 
-# The second rank alone is signalled, and after resuming it alone diverges.
+# One rank alone is signalled in a step, then in a validation; and then it alone diverges.
 ONE_RANK_IN_TROUBLE = """
 import signal, sys, torch, edet, edet.engine.training
 from edet.engine.devices import process_group
+from edet.engine.loop import Loop
 from edet.models.rcnn.faster_rcnn import FasterRcnn
 loss = FasterRcnn.loss
 def troubled(self, batch, progress):
@@ -96,8 +99,14 @@ def troubled(self, batch, progress):
     terms = loss(self, batch, progress)
     return {**terms, "box": terms["box"] * (torch.nan if step == 3 else 1)}
 FasterRcnn.loss = troubled
+validate, first = Loop._validate, iter([True])
+def signalled(self):
+    if next(first, False) and not torch.distributed.get_rank():
+        signal.raise_signal(signal.SIGTERM)
+    validate(self)
+Loop._validate = signalled
 with process_group(torch.device("cpu")):
-    for _ in range(2):
+    for _ in range(3):
         try:
             edet.train(sys.argv[1], ["train.steps=40", *sys.argv[3:]], sys.argv[2])
         except edet.EdetError as error:
@@ -107,10 +116,19 @@ with process_group(torch.device("cpu")):
 
 def test_all_ranks_stop_at_once_for_one_ranks_signal_or_nan(experiment, tmp_path):
     (tmp_path / "job.py").write_text(ONE_RANK_IN_TROUBLE)
-    overrides = ["runtime.log_every=5", "runtime.checkpoint_every=9", "data.test=[]"]
+    overrides = ["runtime.log_every=5", "train.evaluations=13", "data.test=[]"]
     done = torchrun(2, tmp_path / "job.py", experiment, tmp_path / "run", *overrides)
-    assert done.stdout.count("saved at step 2 of 40") == done.stdout.count("'box' is nan at step 4") == 2, done.stderr
-    assert Run.open(tmp_path / "run").load_checkpoint()["steps_done"] == 2
+    for message in ("saved at step 2 of 40", "saved at step 3 of 40", "'box' is nan at step 4"):
+        assert done.stdout.count(message) == 2, done.stderr
+    assert Run.open(tmp_path / "run").load_checkpoint()["steps_done"] == 3
+
+
+def test_loader_workers_do_not_outlive_an_error(experiment, tmp_path, monkeypatch):
+    monkeypatch.setattr(TrainingStream, "batches", lambda *_: 1 / 0)
+    before = multiprocessing.active_children()
+    with pytest.raises(ZeroDivisionError) as kept:  # its traceback holds the loader
+        edet.train(experiment, ["runtime.workers=1"], tmp_path)
+    assert kept.traceback and multiprocessing.active_children() == before
 
 
 @pytest.mark.parametrize("step", [3, 6], ids=["midway", "last"])
@@ -120,6 +138,7 @@ def test_a_signal_cuts_a_validation_short_and_resuming_makes_it_up(experiment, r
     def signalled(self):
         if self.learner.steps_done == step:
             signal.raise_signal(signal.SIGTERM)
+            validate(self)
             pytest.fail("the validation went on")
         validate(self)
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +74,11 @@ def score_run(
 
 
 def score_model(
-    predictor: Predictor, splits: list[Split], folder: Path | None = None, held_out: Split | None = None
+    predictor: Predictor,
+    splits: list[Split],
+    folder: Path | None = None,
+    held_out: Split | None = None,
+    after_image: Callable[[], None] = lambda: None,
 ) -> list[Scores]:
     """Every rank gets the same scores. With a `folder`, result files and pictures are saved under it."""
     if predictor.stored is not None:
@@ -82,7 +86,7 @@ def score_model(
             predictor.stored.require_unseen(split)
     # The benchmark's splits share most of their images, so each file is predicted once.
     records = {record.origin: record for split in filter(None, [*splits, held_out]) for record in split.records}
-    by_origin = dict(zip(records, predict_on_all_ranks(predictor, list(records.values())), strict=True))
+    by_origin = dict(zip(records, predict_on_all_ranks(predictor, list(records.values()), after_image), strict=True))
 
     def detections_on(split: Split) -> list[Detections]:
         return [by_origin[record.origin] for record in split.records]
@@ -101,17 +105,23 @@ def score_model(
     return all_scores
 
 
-def predict_on_all_ranks(predictor: Predictor, records: list[Record]) -> list[Detections]:
+def predict_on_all_ranks(
+    predictor: Predictor, records: list[Record], after_image: Callable[[], None] = lambda: None
+) -> list[Detections]:
+    """An `EdetError` on one rank, also from `after_image`, is raised on all."""
     ranks = distributed.world_size()
     share = [record.image for record in records[distributed.rank() :: ranks]]
-    mine: list[Detections] | EdetError
+    mine, failure = [], None
     try:
-        bar = progress_bar(predictor.stream(share), desc="evaluating", total=len(share), leave=False, unit="image")
-        mine = list(bar)
-    except EdetError as error:  # shared below, so that no rank is left waiting
-        mine = error
+        for found in progress_bar(
+            predictor.stream(share), desc="evaluating", total=len(share), leave=False, unit="image"
+        ):
+            mine.append(found)
+            after_image()
+    except EdetError as error:
+        failure = error
     shares = []
-    for part in distributed.gather_objects(mine):
+    for part in distributed.gather_objects(failure or mine):
         if isinstance(part, EdetError):
             raise part
         shares.append(part)

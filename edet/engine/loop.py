@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
@@ -41,9 +42,9 @@ class Loop:
     def run_to_end(self) -> None:
         train, runtime, learner = self.config.train, self.config.runtime, self.learner
         evaluation_steps = {train.steps * (number + 1) // train.evaluations for number in range(train.evaluations)}
-        with closing(self.monitor), logging_redirect_tqdm(), self.stop.listening():
+        with closing(self.monitor), logging_redirect_tqdm(), self.stop.listening(), self._batches() as steps:
             self._validate_if_due()
-            for batches in self._loader():
+            for batches in steps:
                 if isinstance(batches, EdetError):
                     raise batches
                 # Dropout and the like: reseeding each step makes resuming exact with no generator to save.
@@ -76,26 +77,32 @@ class Loop:
 
     def _validate_if_due(self) -> None:
         """It comes after a checkpoint, as it takes longer than a scheduler waits for a job to save."""
-        if not self.learner.validation_due:
-            return
-        try:
-            with self.stop.interrupting():
-                self._validate()
-        except KeyboardInterrupt:
-            raise self._stopped() from None
-        self.learner.validation_due = False
-        self._save()
+        if self.learner.validation_due:
+            self._validate()
+            self.learner.validation_due = False
+            self._save()
 
-    def _loader(self) -> DataLoader[list[Batch] | EdetError]:
+    def _stop_if_asked(self) -> None:
+        if self.stop.on_this_rank:
+            raise self._stopped()
+
+    @contextmanager
+    def _batches(self) -> Iterator[Iterator[list[Batch] | EdetError]]:
         on_gpu, workers = self.learner.device.type == "cuda", self.config.runtime.workers
         if workers is None:
             # Under a scheduler, a job has only some of the machine's cores.
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             workers = min(_MOST_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))) if on_gpu else 0
         steps = range(self.learner.steps_done, self.config.train.steps)
-        return DataLoader(
+        loader = DataLoader(
             self.stream, None, sampler=steps, num_workers=workers, pin_memory=on_gpu, worker_init_fn=ignore_signals
         )
+        batches = iter(loader)
+        try:
+            yield batches
+        finally:
+            if workers:  # a traceback would keep them alive, and Python would wait for them at its exit
+                batches._shutdown_workers()  # type: ignore[attr-defined]
 
     def _check_and_log(self) -> None:
         """Runs before every checkpoint, on values that all ranks share, so no NaN is saved and all stop together."""
@@ -120,7 +127,7 @@ class Loop:
         predictor = Predictor(model, self.config, learner.device)
         try:
             if self.validation:
-                all_scores = score_model(predictor, self.validation)
+                all_scores = score_model(predictor, self.validation, after_image=self._stop_if_asked)
                 log.info("Validation at step %d:\n%s", step, summary_table(all_scores))
                 for scores in all_scores:
                     self.monitor.scalars(step, scores.split, scores.metrics)
@@ -135,6 +142,8 @@ class Loop:
                     load_image(r.image) for r in records[:: max(1, len(records) // _SAMPLE_PICTURES)][:_SAMPLE_PICTURES]
                 ]
                 self.monitor.pictures(step, list(map(draw_detections, images, predictor.predict(images))))
+        except StoppedError:
+            raise
         except EdetError as error:  # a bad validation image must not end the training
             log.warning("Validation at step %d failed: %s", step, error)
         learner.model.train()

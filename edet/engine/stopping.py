@@ -12,7 +12,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 class StopRequests:
     def __init__(self) -> None:
-        self._requested = self._at_once = False
+        self.on_this_rank = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -26,23 +26,13 @@ class StopRequests:
 
     def on_any_rank(self) -> bool:
         """Every rank must call it. It waits for the other hosts, and not for their devices."""
-        return any(distributed.gather_objects(self._requested))
-
-    @contextmanager
-    def interrupting(self) -> Iterator[None]:
-        """For slow work with nothing to save: a request raises KeyboardInterrupt."""
-        self._at_once = True
-        try:
-            yield
-        finally:
-            self._at_once = False
+        return any(distributed.gather_objects(self.on_this_rank))
 
     def _note(self, number: int, _frame: object) -> None:
         # torchrun repeats the terminal's signal to each rank, so only a lone process can tell a second Ctrl-C.
-        insisting = self._requested and number == signal.SIGINT and distributed.world_size() == 1
-        interrupting, self._requested, self._at_once = insisting or self._at_once, True, False
-        if interrupting:
+        if self.on_this_rank and number == signal.SIGINT and distributed.world_size() == 1:
             raise KeyboardInterrupt
+        self.on_this_rank = True
 
 
 def ignore_signals(_worker: int) -> None:

@@ -29,6 +29,7 @@ from edet.engine.scoring import require_apart
 from edet.engine.sources import open_source, with_architecture
 from edet.engine.stored_calibration import StoredCalibration
 from edet.errors import EdetError, suggest
+from edet.files import naming_a_full_disk
 from edet.labels import UNKNOWN, UNKNOWN_NAME, find_class
 from edet.metrics.boxes import area
 from edet.report.tables import Scores
@@ -68,7 +69,8 @@ def train_and_test(
         with run.claimed() if distributed.is_main() else nullcontext():
             learner = _start_or_resume(run, device)
             if learner.steps_done < config.train.steps or learner.validation_due:
-                Loop(run, learner, _stream(records, config), validation).run_to_end()
+                with naming_a_full_disk(folder):  # TensorBoard's writes
+                    Loop(run, learner, _stream(records, config), validation).run_to_end()
             if distributed.is_main() and not run.finished:
                 if fitting:
                     fit_result(run, learner, fitting)
