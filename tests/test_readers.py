@@ -268,6 +268,16 @@ def test_the_checked_size_is_the_loaded_one_at_every_orientation(tmp_path, suffi
         assert upright_size(path) == upright_size(path, verify=False) == load_image(path).size == expected
 
 
+def test_the_check_finds_an_orientation_that_follows_a_pngs_pixels(tmp_path):
+    exif, path = Image.Exif(), tmp_path / "late.png"
+    exif[0x0112] = 6
+    noise(30, 20).save(path, exif=exif)
+    content = path.read_bytes()
+    start, end = content.index(b"eXIf") - 4, content.index(b"IDAT") - 4
+    path.write_bytes(content[:start] + content[end:-12] + content[start:end] + content[-12:])
+    assert upright_size(path) == load_image(path).size == (20, 30)
+
+
 @pytest.mark.parametrize("values", [np.full((4, 4), 70_000, np.int32), np.full((4, 4), 200, np.float32)])
 def test_pixels_of_no_known_range_are_found_by_the_check(tmp_path, values):
     Image.fromarray(values).save(path := Path(tmp_path, "deep.tif"))

@@ -28,16 +28,19 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
 def upright_size(path: Path, verify: bool = True) -> tuple[int, int]:
     """Width and height. With `verify`, the file must also decode to its end."""
     with _opened(path) as image:
-        # Image's own method reads the header alone, where a PNG's would decode the pixels.
-        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         # Pillow turns a TIFF itself, and versions differ in whether they do so on opening it or on decoding it.
-        if (turned and image.format == "TIFF") or (verify and _is_deep(image)):
+        if (image.format == "TIFF" and _is_turned(image)) or (verify and _is_deep(image)):
             return load_image(image).size
         width, height = image.size
         if verify:
             image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
-            image.load()
-        return (height, width) if turned else (width, height)
+            image.load()  # which also finds a PNG's EXIF if that follows its pixels
+        return (height, width) if _is_turned(image) else (width, height)
+
+
+def _is_turned(image: Image.Image) -> bool:
+    # Image's own method reads the header alone, where a PNG's would decode the pixels.
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
 
 
 def load_image(source: ImageSource) -> Image.Image:
