@@ -5,7 +5,6 @@ import io
 import json
 import subprocess
 import sys
-import tarfile
 
 import numpy as np
 import pytest
@@ -98,8 +97,7 @@ def test_kitti_ap_equals_the_devkits_loops(seed):
 
 def test_kitti_reproduces_the_reference_figures_as_a_command_without_torch(real_data, tmp_path, monkeypatch):
     for archive in (real_data / "reference/kitti").glob("*.tar.gz"):
-        with tarfile.open(archive) as tar:
-            tar.extractall(tmp_path, filter="data")
+        subprocess.run(["tar", "-xzf", archive, "-C", tmp_path], check=True)
     monkeypatch.setenv("EDET_DATA", str(tmp_path))
     program = "import sys; from edet.cli import main; main(); assert 'torch' not in sys.modules"
     for name, expected in json.loads((real_data / "reference/kitti/expected.json").read_text()).items():

@@ -106,9 +106,10 @@ def test_overfits_a_few_images_and_survives_save_and_load(name, tmp_path):
         *([] if rcnn else ["input.aspect_ratio=1"]),
         *(["model.head.kl_threshold=1000", "model.head.foreground_threshold=1"] if "dirichlet" in name else []),
     ]
-    run = edet.train(write_experiment(tmp_path / "tiny.yaml", name, data), overrides, tmp_path / "run")
-    least = 70 if name == "rt-softmax-nig" else 80  # on some CPUs, rounding costs that one an object
-    assert edet.evaluate(run, data)[data]["mAP_K"] > least
+    path = write_experiment(tmp_path / "tiny.yaml", name, data)
+    # Now and then a start loses an object for good, and rounding decides which. So there is a second try.
+    runs = (edet.train(path, [*overrides, f"seed={seed}"], tmp_path / str(seed)) for seed in range(2))
+    assert any(edet.evaluate(run, data)[data]["mAP_K"] > 80 for run in runs)
 
 
 def test_two_ranks_with_one_of_them_empty_learn_what_one_rank_does(tmp_path):

@@ -84,7 +84,7 @@ class Grid:
 
     def priors(self) -> tuple[Tensor, Tensor]:
         """A box around each position, as logits [B or 1, P, 4], and which of them may be used [B or 1, P, 1]."""
-        sides = (_SMALLEST_PRIOR * 2.0**self.levels)[:, None].expand_as(self.centres)
+        sides = (_SMALLEST_PRIOR * 2.0 ** self.levels.float())[:, None].expand_as(self.centres)
         boxes = torch.cat([self.centres, sides], -1)
         usable = ((boxes > _PRIOR_MARGIN) & (boxes < 1 - _PRIOR_MARGIN)).all(-1, keepdim=True)
         # As in the published models, an unusable prior gives a box of ones whatever is added to it.
