@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import shlex
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -12,8 +13,9 @@ import yaml
 from helpers import DETRS, ROOT, logged, noise
 
 import edet
-from edet.cli import main
+from edet.cli import _parser, main
 from edet.config import load_config
+from edet.settings import shipped
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -43,6 +45,19 @@ def test_python_examples_run(code, run, edetr_run, tmp_path, monkeypatch):
     shutil.copytree(edetr_run, "runs/edetr_kitti")
     noise(80, 60).save("street.jpg")
     exec(code, {})
+
+
+def test_shell_examples_name_real_commands_options_and_experiments():
+    lines = [line for block in blocks("sh") for line in block.replace("\\\n", " ").splitlines()]
+    commands = [line for line in lines if line.startswith("edet ") and not re.search(r" \[|\.\.\.", line)]
+    assert len(commands) > 15
+    for words in (shlex.split(command, comments=True)[1:] for command in commands):
+        args, overrides = _parser().parse_known_args(words)
+        assert all("=" in word for word in overrides), words
+        if words[0] in ("show", "train"):
+            load_config(args.experiment, args.overrides + overrides)
+    named = {name for line in lines for name in re.findall(r"^make \w+ (?:EXP|T)=(\w+)", line)}
+    assert named and named <= shipped("experiments").keys() | shipped("tables").keys()
 
 
 def test_the_example_experiment_loads(tmp_path):
