@@ -1,4 +1,5 @@
-description: E-DETR without Eq. 8's weight, which leaves scores overconfident, on KITTI
+description: E-DETR with Eq. 8's overconfidence taken out of its scores, on KITTI
 base: edetr_kitti
 model:
-  head: {iou_aware: false}
+  head: {undo_weight: true, self_calibration: false}
+  matcher: {uncertainty_aware: false}

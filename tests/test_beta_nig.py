@@ -172,3 +172,19 @@ def test_a_box_interval_holds_all_four_edges_at_least_as_often_as_it_says(freedo
     assert 0.895 < inside.all(1).double().mean() < 0.95
     with pytest.raises(EdetError, match=r"such as 0\.9"):
         spread.edge_reach(90)
+
+
+@pytest.mark.parametrize(("kappa", "gamma"), [(0.75, 2.0), (0.3, 1.0)])
+def test_training_with_the_weight_inflates_p_and_unweighting_gives_the_true_share_back(kappa, gamma):
+    shares = torch.tensor([0.1, 0.3, 0.6, 0.9])
+    target, odds = torch.arange(10) < (10 * shares).round()[:, None], torch.zeros(4, requires_grad=True)
+    optimizer = torch.optim.Rprop([odds])
+    for _ in range(80):
+        logits = torch.stack([odds + 12, torch.full_like(odds, 12)], -1)  # so much evidence that only the mean counts
+        each = logits[:, None].expand(4, 10, 2)
+        optimizer.zero_grad()
+        weight = ev.iou_aware_weight(each, target, torch.ones(4, 10), kappa, gamma)
+        ev.self_calibrated_loss(each, target, weight, kl_weight=0).sum().backward()
+        optimizer.step()
+    assert (ev.Beta(logits).mean > shares + 0.01).all()
+    torch.testing.assert_close(ev.unweighted_probability(logits, kappa, gamma), shares, atol=1e-3, rtol=0)

@@ -20,6 +20,7 @@ from edet.calibration.fitting import fit
 from edet.cli import main
 from edet.config import Config
 from edet.engine.run import Run
+from edet.engine.stored_calibration import StoredCalibration
 from edet.errors import EdetError
 from edet.metrics.boxes import Objects
 from edet.metrics.calibration import calibration_metrics, known_flagged
@@ -143,6 +144,23 @@ def test_a_detr_flags_its_uncertain_detections():
 
     plain, flagged = predict(1), predict(0)
     assert not plain.unknown.any() and flagged.unknown.all() and flagged.scores[0] == plain.scores[0]
+
+
+def test_undoing_the_weight_changes_a_detrs_scores_alone_and_outdates_a_fit():
+    def build(undo):
+        model = {**DETRS["deformable_two_stage"], **EVIDENTIAL, "head": {"name": "beta", "undo_weight": undo}}
+        torch.manual_seed(0)
+        config = Config.model_validate({"model": model, "data": {"train": "shapes:train"}})
+        return config, config.model.build(("a", "b")).eval()
+
+    (config, plain), (changed, undone), batch = build(False), build(True), batch_of([[[5, 5, 40, 40]]], [[1]])
+    assert plain.loss(batch, 0.5) == undone.loss(batch, 0.5)
+    p = plain.predict(batch)[0].scores
+    torch.testing.assert_close(undone.predict(batch)[0].scores, p**3 / (p**3 + (1 - p) / 0.75), atol=0, rtol=1e-4)
+    stored = StoredCalibration.of(Calibration(), config, "held out", set()).model_dump()
+    del stored["settings"]["model.head.undo_weight"]  # as in 0.3.0
+    stored = StoredCalibration.model_validate(stored)
+    assert (stored.changed_settings(config), stored.changed_settings(changed)) == ([], ["model.head.undo_weight"])
 
 
 def test_an_unknown_hides_only_worse_detections_of_its_own_object():

@@ -24,7 +24,11 @@ from edet.engine.stored_calibration import StoredCalibration
 PLUS = {"head": {"name": "prototype"}, "box_head": {"name": "nig"}, "postprocess": {"objectness_power": 0.25}}
 CASES = {
     "rcnn": ({**TINY["model"], **PLUS}, {}, True),
-    "detr": ({**DETRS["detr"], **EVIDENTIAL}, {"bucket": 1, "round_down": True}, False),
+    "detr": (
+        {**DETRS["detr"], **EVIDENTIAL, "head": {"name": "beta", "undo_weight": True}},
+        {"bucket": 1, "round_down": True},
+        False,
+    ),
     "deformable": ({**DETRS["deformable_two_stage"], "decoder_layers": 1}, {"bucket": 1}, True),
     "rt": ({**DETRS["rt"], **EVIDENTIAL, "decoder_layers": 1}, {"aspect_ratio": 1.5}, True),
 }

@@ -20,5 +20,5 @@ def without_strays(results: Results, ids: Sequence[object], path: Path, split: S
         strays = f"{np.sum(~inside):,} of {len(ids):,} detections in {path} are on images outside {split.name}"
         if not inside.any():
             raise EdetError(f"{strays}. Their ids look like '{ids[0]}', and the split's like '{split.records[0].id}'.")
-        log.warning("%s (such as '%s'), and are left out.", strays, ids[inside.argmin()])
+        log.warning("%s (such as '%s'), and are left out.", strays, ids[int(inside.argmin())])
     return results[inside]

@@ -105,7 +105,7 @@ class Learner:
             return
         decay = self.config.ema_decay * (1 - math.exp(-self.steps_done / (_EMA_RAMP * self.config.steps)))
         parameters, buffers = list(self.average.parameters()), list(self.average.buffers())
-        torch._foreach_lerp_(parameters, list(self.model.parameters()), 1 - decay)
+        torch._foreach_lerp_([*parameters], list(self.model.parameters()), 1 - decay)
         torch._foreach_copy_(buffers, list(self.model.buffers()))
         # On CUDA the lerp leaves versions as they were, and kernels that were kept for scoring would seem current.
         torch.autograd.graph.increment_version([*parameters, *buffers])

@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+from pydantic import field_validator
+
 from edet.calibration.fitted import Calibration, CalibrationConfig
 from edet.config import Config
 from edet.data.fingerprints import seen_before
@@ -16,6 +18,12 @@ class StoredCalibration(Settings):
     defaults: CalibrationConfig  # the run's, as they were
     settings: dict[str, Any]  # the dotted keys that shape the raw detections, as they were
     images: tuple[str, ...]  # fingerprints
+
+    @field_validator("settings")
+    @classmethod
+    def _with_later_keys(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """A fit from 0.3.0 was made on scores as they are without `undo_weight`."""
+        return {"model.head.undo_weight": False} | settings if settings.get("model.head.name") == "beta" else settings
 
     @classmethod
     def of(cls, calibration: Calibration, config: Config, fitted_on: str, images: set[str]) -> Self:

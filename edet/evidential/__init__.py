@@ -6,6 +6,7 @@ from edet.evidential.beta_losses import (
     beta_squared_error_risk,
     iou_aware_weight,
     self_calibrated_loss,
+    unweighted_probability,
 )
 from edet.evidential.dirichlet import Dirichlet
 from edet.evidential.dirichlet_losses import (
@@ -42,4 +43,5 @@ __all__ = [
     "self_calibrated_loss",
     "squared_error_risk",
     "type2_likelihood_loss",
+    "unweighted_probability",
 ]

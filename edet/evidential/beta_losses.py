@@ -34,6 +34,16 @@ def iou_aware_weight(
     return torch.where(_present(p, target), iou.detach(), kappa * p.mean**gamma)
 
 
+def unweighted_probability(logits: Tensor, kappa: float | Tensor = 0.75, gamma: float | Tensor = 2.0) -> Tensor:
+    """The probability P [...] that a head trained with `iou_aware_weight` means by its p.
+
+    The weighted squared error is stationary where P (1 − p) = (1 − P) κ p^γ p, if present objects weigh 1.
+    """
+    p = Beta(logits)
+    in_favour = kappa * p.mean ** (gamma + 1)
+    return in_favour / (in_favour + p.complement)
+
+
 def self_calibrated_loss(
     logits: Tensor,
     target: Tensor,

@@ -117,7 +117,7 @@ def best_after_nms(
 def _survivors(boxes: Tensor, scores: Tensor, candidate: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:
     if len(boxes) > _IMAGES_AT_ONCE:
         parts = zip(*(values.split(_IMAGES_AT_ONCE) for values in (boxes, scores, candidate)), strict=True)
-        return torch.cat([_survivors(*part, groups, iou_threshold) for part in parts])
+        return torch.cat([_survivors(b, s, c, groups, iou_threshold) for b, s, c in parts])
     image, slot = candidate.nonzero(as_tuple=True)
     # In float64, as shifting groups apart in float32 would round a box by its place in the batch.
     inputs = boxes[image, slot].double(), scores[image, slot].double(), image * scores.shape[1] + groups[slot]

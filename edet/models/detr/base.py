@@ -138,7 +138,7 @@ class SetDetector(Detector):
     def detect(self, batch: Batch) -> tuple[Detections, Tensor]:
         outputs, frames = self.outputs(batch).outputs, self._frames(batch)[:, None]
         by_layer = self.head.probabilities(outputs.logits)
-        queries, labels, scores = self._best_pairs(by_layer[-1])
+        queries, labels, scores = self._best_pairs(self.head.scores(outputs.logits[-1]))
         per_class = (*self.head.uncertainties(outputs.logits[-1]), mutual_information(by_layer))
         boxes = take(outputs.boxes[-1], queries)
         spread = self.box_head.describe(boxes, take(outputs.spreads[-1], queries))

@@ -47,6 +47,10 @@ class ClassHead(nn.Module, ABC):
         """[..., C] to [..., K]"""
         return logits.sigmoid()
 
+    def scores(self, logits: Tensor) -> Tensor:
+        """[..., K]: what detections report. Training sees only the probabilities."""
+        return self.probabilities(logits)
+
     def distribution(self, logits: Tensor) -> Beta | None:
         """Over those probabilities, if the head predicts one."""
         return None

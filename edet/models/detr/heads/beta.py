@@ -5,7 +5,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from edet.errors import EdetError, suggest
-from edet.evidential import Beta, iou_aware_weight, linear_ramp, self_calibrated_loss
+from edet.evidential import Beta, iou_aware_weight, linear_ramp, self_calibrated_loss, unweighted_probability
 from edet.models.detr.heads import ClassHead, ClassHeadConfig
 from edet.models.detr.outputs import Assignment
 from edet.settings import Ramp
@@ -18,6 +18,7 @@ class Config(ClassHeadConfig):
     gamma: NonNegativeFloat = 2.0
     class_kappa: dict[str, NonNegativeFloat] = Field(default_factory=dict)  # by name, where a class differs
     class_gamma: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    undo_weight: bool = False  # at test time: takes out of the scores the overconfidence that Eq. 8 puts in
     self_calibration: bool = True  # Eq. 9's |y − p|
     kl_weight: NonNegativeFloat = 0.1  # λ_ann, once annealed
     kl_ramp: Ramp = (0, 2 / 3)
@@ -53,6 +54,11 @@ class BetaClassHead(ClassHead):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return self.distribution(logits).mean
+
+    def scores(self, logits: Tensor) -> Tensor:
+        if self.config.iou_aware and self.config.undo_weight:
+            return unweighted_probability(_pairs(logits), self.kappa, self.gamma)
+        return super().scores(logits)
 
     def distribution(self, logits: Tensor) -> Beta:
         return Beta(_pairs(logits))
