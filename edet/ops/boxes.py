@@ -9,7 +9,7 @@ from torchvision.ops import batched_nms, nms
 DeltaWeights = tuple[float, float, float, float]
 
 _MAX_LOG_GROWTH = math.log(1000 / 16)
-_IMAGES_AT_ONCE = 8  # on a GPU, NMS takes a bit of memory for each pair of boxes
+_IMAGES_AT_ONCE = 8  # on a GPU, NMS keeps one bit for each pair of boxes
 _FIRST_TRY = 3  # boxes for each survivor that is wanted
 
 
