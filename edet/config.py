@@ -39,7 +39,7 @@ DETECTORS: dict[str, type[DetectorConfig]] = {
 _OWN_DATA_BASE = "eod_plus_voc_small"
 _OWN_DATA = {
     "description": f"The recipe of {_OWN_DATA_BASE}, calibrated",
-    "model": {"head": {"least_likeness": -1}},  # that threshold was chosen on VOC; here the calibration decides
+    "model": {"discriminant": None},  # its ramp was chosen on VOC; here the calibration decides
     "calibration": {"after_training": True},
 }
 

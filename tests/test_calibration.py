@@ -163,6 +163,16 @@ def test_undoing_the_weight_changes_a_detrs_scores_alone_and_outdates_a_fit():
     assert (stored.changed_settings(config), stored.changed_settings(changed)) == ([], ["model.head.undo_weight"])
 
 
+def test_a_fit_from_before_the_keys_that_rank_unknowns_is_outdated_by_them():
+    config = Config.model_validate({"model": {"head": {"name": "prototype"}}, "data": {"train": "shapes:train"}})
+    changes = {"model.head.novelty_power": 0.5, "model.postprocess.weigh_neighbours": True}
+    stored = StoredCalibration.of(Calibration(), config, "held out", set()).model_dump()
+    stored["settings"] = {key: value for key, value in stored["settings"].items() if key not in changes}
+    stored = StoredCalibration.model_validate(stored)
+    changed = config.overridden([f"{key}={value}" for key, value in changes.items()])
+    assert not stored.changed_settings(config) and set(stored.changed_settings(changed)) == set(changes)
+
+
 def test_an_unknown_hides_only_worse_detections_of_its_own_object():
     boxes = torch.tensor([[0.0, 0, 10, 10]] * 3 + [[20, 0, 30, 10]])
     scores, u = torch.tensor([0.9, 0.8, 0.7, 0.6]), torch.tensor([0.1, 0.6, 0.1, 0.1])

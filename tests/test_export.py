@@ -21,7 +21,12 @@ from edet.engine.export.resizing import resizing_model
 from edet.engine.predictor import Predictor
 from edet.engine.stored_calibration import StoredCalibration
 
-PLUS = {"head": {"name": "prototype"}, "box_head": {"name": "nig"}, "postprocess": {"objectness_power": 0.25}}
+PLUS = {
+    "head": {"name": "prototype", "least_likeness": -1, "novelty_power": 0.5},
+    "box_head": {"name": "nig"},
+    "discriminant": {"ramp": [-0.5, 0.5]},
+    "postprocess": {"objectness_power": 0.25, "weigh_neighbours": True},
+}
 CASES = {
     "rcnn": ({**TINY["model"], **PLUS}, {}, True),
     "detr": (
@@ -41,10 +46,12 @@ def untrained_predictor(model, resizing, calibrated):
     detector = config.model.build(("a", "b", "c")).eval().requires_grad_(False)
     for parameter in detector.parameters():  # layers that start at zero would hide their mistakes
         parameter += 0.05 * torch.randn_like(parameter)
+    if (discriminant := getattr(detector, "discriminant", None)) is not None:
+        discriminant.fit([(torch.randn(90, len(discriminant.centre)) / 10, torch.arange(90) % 3)])
     predictor = Predictor(detector, config, torch.device("cpu"))
     if not calibrated:
         return predictor
-    (found,) = predictor.calibrated(None).predict(noise(90, 60))
+    (found,) = predictor.predict(noise(90, 60))
     fit = Calibration(
         flag_rate=0.1,
         uncertainty_threshold=found.uncertainty.quantile(0.7).item() * 0.999,
@@ -52,7 +59,8 @@ def untrained_predictor(model, resizing, calibrated):
         intervals="spread",
         box_errors=tuple(range(20)),
     )
-    return predictor.calibrated(StoredCalibration.of(fit, config, "held out", set()))
+    # With its thresholds kept, so that one export covers them and the calibration.
+    return Predictor(detector, config, predictor.device, StoredCalibration.of(fit, config, "held out", set()))
 
 
 def assert_agree(session, predictor, images, level):

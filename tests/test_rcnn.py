@@ -21,7 +21,7 @@ from edet.models.backbone import Backbone, BackboneConfig
 from edet.models.rcnn.contrastive import ContrastiveConfig, ContrastiveLearner, MemoryBank
 from edet.models.rcnn.faster_rcnn import FasterRcnnConfig
 from edet.models.rcnn.fpn import FeaturePyramid
-from edet.models.rcnn.heads import parse_head_config
+from edet.models.rcnn.heads import RoiScores, parse_head_config
 from edet.models.rcnn.postprocess import PostprocessConfig, select_detections
 from edet.models.rcnn.rois import RoiConfig, sample_rois
 from edet.models.rcnn.rpn import Proposals, RegionProposalNetwork, RpnConfig
@@ -285,3 +285,23 @@ def test_a_box_unlike_its_class_is_dropped_and_found_as_unknown():
     torch.testing.assert_close(scores.known[0], torch.tensor([[p, 0], [0, 0]]))
     assert scores.discovered.tolist() == [[False, True]] and not scores.rejected.any()
     assert scores.unknown[0, 1].item() == pytest.approx(math.sqrt((p + (1 - p) / 2) * u))
+
+
+def test_an_unknown_near_a_prototype_ranks_lower():
+    plain, novel = (parse_head_config({"name": "prototype", "novelty_power": power}) for power in (0, 0.5))
+    scores = RoiScores.closed_set(torch.full((1, 3, 2), 0.1), *[torch.full((1, 3), 0.5)] * 3)
+    likeness = torch.tensor([[[0.96, 0.1], [0.2, 0.75], [-0.5, -0.1]]])
+    ratio = novel.by_likeness(scores, likeness).unknown / plain.by_likeness(scores, likeness).unknown
+    torch.testing.assert_close(ratio, torch.tensor([[0.2, 0.5, 1]]))
+
+
+def test_neighbours_support_an_unknown_and_a_known_box_explains_it():
+    lone, agreed, half, whole = [0.0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 45, 10], [40, 0, 50, 10]
+    boxes = torch.tensor([[lone, lone, agreed, agreed, agreed, agreed, half, whole]])
+    usable, is_known = (torch.arange(8) != 1)[None], (torch.arange(8) == 7)[None]
+    zero = torch.zeros(1, 8)
+    scores = RoiScores(0.8 * is_known[..., None], zero + 0.5, zero.bool(), ~is_known, zero, zero, zero)
+    config = PostprocessConfig(score_floor=0, weigh_neighbours=True)
+    found, reported = select_detections(boxes, usable, scores, config, ("a",))
+    assert found.boxes[reported].tolist() == [whole, agreed, lone, half]
+    assert found.scores[reported].tolist() == pytest.approx([0.8, 0.5 * 4 / 8, 0.5 / 5, 0.5 / 5 * (1 - 0.5 * 0.8)])

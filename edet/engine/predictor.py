@@ -27,6 +27,7 @@ _DECODING_THREADS = 4
 _TRAINING_KEYS = (
     *("seed", "train.", "data.train", "data.fit", "data.unknown", "model.head.cosine_scale"),
     *("model.weights", "model.class_map", "model.attention_heads", "model.box_head.", "model.matcher."),
+    *("model.discriminant.shrinkage", "model.discriminant.images"),
 )
 
 

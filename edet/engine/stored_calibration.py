@@ -11,6 +11,13 @@ from edet.data.records import Split
 from edet.errors import EdetError
 from edet.settings import Settings
 
+# Keys that an older fit does not name, at the values that give the scores it was made on.
+_LATER_KEYS: dict[tuple[str, str], dict[str, Any]] = {
+    ("model.head.name", "beta"): {"model.head.undo_weight": False},
+    ("model.head.name", "prototype"): {"model.head.novelty_power": 0.0},
+    ("model.detector", "faster_rcnn"): {"model.postprocess.weigh_neighbours": False},
+}
+
 
 class StoredCalibration(Settings):
     fitted_on: str
@@ -22,8 +29,10 @@ class StoredCalibration(Settings):
     @field_validator("settings")
     @classmethod
     def _with_later_keys(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """A fit from 0.3.0 was made on scores as they are without `undo_weight`."""
-        return {"model.head.undo_weight": False} | settings if settings.get("model.head.name") == "beta" else settings
+        for (key, value), later in _LATER_KEYS.items():
+            if settings.get(key) == value:
+                settings = later | settings
+        return settings
 
     @classmethod
     def of(cls, calibration: Calibration, config: Config, fitted_on: str, images: set[str]) -> Self:

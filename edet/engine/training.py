@@ -72,8 +72,7 @@ def train_and_test(
                 with naming_a_full_disk(folder):  # TensorBoard's writes
                     Loop(run, learner, _stream(records, config), validation).run_to_end()
             if distributed.is_main() and not run.finished:
-                if fitting:
-                    fit_result(run, learner, fitting)
+                fit_result(run, learner, records, fitting)
                 run.save_weights(learner.result.state_dict())
             log.info("Training has ended. The run is in %s", folder)
             predictor = Predictor(learner.result_to_score(), config, device)

@@ -42,6 +42,9 @@ class Detector(nn.Module, ABC):
     def fit(self, batches: Iterable[Batch]) -> None:
         """If its configuration `needs_fitting`, called once after training. Unknown objects have the label −1."""
 
+    def fit_on_training_images(self, batches: Iterable[Batch]) -> None:
+        """Likewise, if it has `training_images_to_fit`."""
+
     def learning_rate_share(self, name: str) -> float:
         """What the parameter `name` multiplies the learning rate by."""
         return 1.0
@@ -65,6 +68,11 @@ class DetectorConfig(Settings, ABC):
     @property
     def needs_fitting(self) -> bool:
         return False
+
+    @property
+    def training_images_to_fit(self) -> int:
+        """At most."""
+        return 0
 
     @property
     def says_unknown(self) -> bool:

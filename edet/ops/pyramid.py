@@ -12,6 +12,7 @@ from torch import Tensor
 from edet.ops.boxes import area
 
 _SAMPLES_PER_BIN = 2  # along each axis
+_SAMPLES_PER_MEAN = 6  # likewise
 
 
 class Pyramid:
@@ -73,6 +74,21 @@ class Pyramid:
         else:
             pooled = F.embedding_bag(index, rows, per_sample_weights=weight, mode="sum")
         return pooled.view(*boxes.shape[:2], size, size, -1)
+
+
+def box_means(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
+    """The mean of bilinear samples of a map [B, C, H, W] over each of the boxes [B, R, 4]: float32 [B, R, C]."""
+    x1, y1, x2, y2 = (boxes / stride - 0.5).unbind(-1)
+    fractions = (torch.arange(_SAMPLES_PER_MEAN, device=boxes.device) + 0.5) / _SAMPLES_PER_MEAN
+
+    def shares(low: Tensor, high: Tensor, length: int) -> Tensor:
+        cells = torch.arange(length, device=boxes.device)
+        at = (low[..., None] + fractions * (high - low)[..., None]).clamp(min=0).minimum(cells[-1])
+        return (1 - (at[..., None] - cells).abs()).clamp(min=0).mean(-2)
+
+    weights = shares(y1, y2, level.shape[2])[..., :, None] * shares(x1, x2, level.shape[3])[..., None, :]
+    with torch.autocast(boxes.device.type, enabled=False):
+        return weights.flatten(2) @ level.float().flatten(2).mT
 
 
 def _taps(low: Tensor, high: Tensor, length: Tensor, bins: int) -> tuple[Tensor, Tensor]:

@@ -10,9 +10,11 @@ from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny
 from torch import Tensor, nn
 
 from edet.evidential import Float32Linear
+from edet.labels import UNKNOWN
 from edet.models.backbone import STRIDES, Backbone, BackboneConfig
 from edet.models.detector import Detector, DetectorConfig
 from edet.models.layers import fan_in_initialized
+from edet.models.rcnn.discriminant import LEVELS, Discriminant, DiscriminantConfig
 from edet.models.rcnn.fpn import FeaturePyramid
 from edet.models.rcnn.heads import HeadConfig, parse_head_config
 from edet.models.rcnn.postprocess import PostprocessConfig, select_detections
@@ -38,6 +40,7 @@ class FasterRcnnConfig(DetectorConfig):
         default_factory=lambda: parse_head_config({})
     )
     box_head: BoxHeadConfig = BoxHeadConfig()
+    discriminant: DiscriminantConfig | None = None
     postprocess: PostprocessConfig = PostprocessConfig()
 
     def build(self, classes: tuple[str, ...], load_pretrained: bool = False) -> Detector:
@@ -52,11 +55,16 @@ class FasterRcnnConfig(DetectorConfig):
         return self.head.NEEDS_FITTING
 
     @property
+    def training_images_to_fit(self) -> int:
+        return 0 if self.discriminant is None else self.discriminant.images
+
+    @property
     def says_unknown(self) -> bool:
         return self.head.SAYS_UNKNOWN
 
     def without_thresholds(self) -> Self:
-        return self.model_copy(update={"head": self.head.without_thresholds()})
+        discriminant = self.discriminant and self.discriminant.model_copy(update={"ramp": None})
+        return self.model_copy(update={"head": self.head.without_thresholds(), "discriminant": discriminant})
 
 
 def _tower(in_features: int, width: int) -> nn.Module:
@@ -77,6 +85,11 @@ class FasterRcnn(Detector):
         self.box_deltas = Float32Linear(width, 4, std=0.001)  # one box for all classes, unknown included
         self.head = config.head.build(width, len(classes))
         self.spread = SpreadHead(config.box_head, width) if config.box_head.name == "nig" else None
+        self.discriminant = (
+            None
+            if config.discriminant is None
+            else Discriminant(config.discriminant, self.backbone.channels, len(classes))
+        )
 
     def loss(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         pyramid, rois, pooled = self._sample(batch)
@@ -95,7 +108,8 @@ class FasterRcnn(Detector):
         return terms
 
     def detect(self, batch: Batch) -> tuple[Detections, Tensor]:
-        pyramid = self.fpn(self.backbone(batch))
+        maps = self.backbone(batch)
+        pyramid, maps = self.fpn(maps), maps[-LEVELS:]
         proposals = self.rpn.propose(pyramid, batch.sizes, self.config.rpn.test_candidates)
         pooled = self._pool(pyramid, proposals.boxes)
         del pyramid  # the largest tensors here
@@ -111,6 +125,8 @@ class FasterRcnn(Detector):
             chosen = self.box_tower(pooled[wanted])
             features = chosen.new_zeros(*wanted.shape, chosen.shape[1]).index_put_((wanted,), chosen)
         boxes = clip(decode(self.box_deltas(features), proposals.boxes, _DELTA_WEIGHTS), batch.sizes)
+        if self.discriminant is not None:
+            scores = self.discriminant.rescore(scores, maps, boxes, batch.sizes)
         spread = None if self.spread is None else self.spread.describe(features, boxes)
         return select_detections(boxes, wanted & has_area(boxes), scores, self.config.postprocess, self.classes, spread)
 
@@ -120,6 +136,16 @@ class FasterRcnn(Detector):
     def fit(self, batches: Iterable[Batch]) -> None:
         self.head.fit((self.class_tower(pooled), rois) for _, rois, pooled in map(self._sample, batches))
 
+    def fit_on_training_images(self, batches: Iterable[Batch]) -> None:
+        discriminant = self.discriminant
+        assert discriminant is not None
+
+        def objects(batch: Batch) -> tuple[Tensor, Tensor]:
+            known = batch.mask & (batch.labels != UNKNOWN)
+            return discriminant.features(self.backbone(batch), batch.boxes, batch.sizes)[known], batch.labels[known]
+
+        discriminant.fit(map(objects, batches))
+
     def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...], config: DetectorConfig) -> None:
         # The body must fit exactly. The head keeps what still means the same and has the same shape.
         head = {key: value for key, value in self.state_dict().items() if key.startswith("head.")}
@@ -127,11 +153,12 @@ class FasterRcnn(Detector):
         kept = fitting if classes == self.classes else set()
         if fresh := [key for key in head if key not in kept]:
             log.info("The classes or the head differ from model.weights, so these start afresh: %s", ", ".join(fresh))
-        loaded = {
-            key: value for key, value in weights.items() if key in kept or not key.startswith(("head.", "spread."))
-        }
+        optional = ("head.", "spread.", "discriminant.")
+        loaded = {key: value for key, value in weights.items() if key in kept or not key.startswith(optional)}
         spread = {key: weights.get(key, value) for key, value in self.state_dict().items() if key.startswith("spread.")}
-        self.load_state_dict(head | loaded | spread)
+        # An earlier fit would not suit the backbone once that trains.
+        unfitted = {key: value for key, value in self.state_dict().items() if key.startswith("discriminant.")}
+        self.load_state_dict(head | loaded | spread | unfitted)
 
     def _sample(self, batch: Batch) -> tuple[Pyramid, SampledRois, Tensor]:
         """The pyramid, labelled RoIs, and their pooled features."""

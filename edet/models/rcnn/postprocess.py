@@ -6,14 +6,18 @@ from torch import Tensor
 
 from edet.labels import UNKNOWN
 from edet.models.rcnn.heads import RoiScores
-from edet.ops.boxes import best_after_nms, take
+from edet.ops.boxes import best_after_nms, pairwise_iou, take
 from edet.settings import Fraction, Settings
 from edet.structures import BoxSpread, Detections
+
+_AGREEING_IOU = 0.7
+_HALF_SUPPORT = 4  # agreeing boxes, with which an unknown keeps half its score
 
 
 class PostprocessConfig(Settings):
     score_floor: Fraction = 0.05
     objectness_power: NonNegativeFloat = 0.0  # scores are multiplied by the RPN's objectness to this power
+    weigh_neighbours: bool = False  # in the scores of unknowns
     nms_iou: Fraction = 0.5
     max_known: PositiveInt = 100
     max_unknown: PositiveInt = 100  # counted apart, so that unknowns never push out known detections
@@ -44,9 +48,10 @@ def select_detections(
     unknown = relabelled | (scores.discovered & usable)
     # Line 15: NMS within the unknown class.
     one_group = pair_labels.new_zeros(count)
-    unknown_rois, found = best_after_nms(boxes, scores.unknown, unknown, one_group, config.nms_iou, config.max_unknown)
+    rank = scores.unknown * _neighbours_verdict(boxes, usable, scores) if config.weigh_neighbours else scores.unknown
+    unknown_rois, found = best_after_nms(boxes, rank, unknown, one_group, config.nms_iou, config.max_unknown)
     # Lifted above the floor, which every reported detection clears; their order stays.
-    unknown_scores = config.score_floor + (1 - config.score_floor) * take(scores.unknown, unknown_rois)
+    unknown_scores = config.score_floor + (1 - config.score_floor) * take(rank, unknown_rois)
 
     final_scores = torch.cat([take(pair_scores, pairs), unknown_scores], 1)
     order = final_scores.argsort(dim=1, descending=True, stable=True)
@@ -63,3 +68,11 @@ def select_detections(
         box_spread=spread and spread.take(rois),
     )
     return detections, take(torch.cat([kept & ~rejected, found], 1), order)
+
+
+def _neighbours_verdict(boxes: Tensor, usable: Tensor, scores: RoiScores) -> Tensor:
+    """[B, R] in [0, 1]: high where many proposals settle on one box, and no confident known box explains it."""
+    iou = pairwise_iou(boxes, boxes) * usable[:, None]
+    support = (iou > _AGREEING_IOU).sum(-1)
+    explained = (iou * (scores.known.amax(-1) * ~scores.rejected)[:, None]).amax(-1)
+    return support / (support + _HALF_SUPPORT) * (1 - explained)

@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from edet.models.rcnn.contrastive import ContrastiveConfig
@@ -17,6 +17,7 @@ class Config(dirichlet.Config):
     contrastive: ContrastiveConfig = ContrastiveConfig()
     foreground_threshold: Fraction = 1.0
     least_likeness: float = Field(default=0.75, ge=-1, le=1)  # the cosine between a box and its class's prototype
+    novelty_power: NonNegativeFloat = 0.0  # an unknown's score is multiplied by 1 − its best cosine to this power
 
     def build(self, in_features: int, num_classes: int) -> Head:
         return PrototypeHead(self, in_features, num_classes)
@@ -29,7 +30,9 @@ class Config(dirichlet.Config):
         known = scores.known * (likeness >= self.least_likeness)
         any_object, best, u = scores.known.sum(-1), known.amax(-1), scores.uncertainty
         discovered = (best < 1 - any_object) & (u > self.background_threshold)
-        return replace(scores, known=known, unknown=(any_object * u * (1 - best)).sqrt(), discovered=discovered)
+        novelty = (1 - likeness.amax(-1)).clamp(0, 1) ** self.novelty_power
+        unknown = (any_object * u * (1 - best)).sqrt() * novelty
+        return replace(scores, known=known, unknown=unknown, discovered=discovered)
 
 
 class PrototypeHead(dirichlet.EvidentialHead):
