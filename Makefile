@@ -2,6 +2,7 @@ PYTHON ?= python3
 GPUS ?= 1
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 ifeq ($(GPUS),1)
 LAUNCH := $(BIN)/edet
@@ -9,14 +10,15 @@ else
 LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node=$(GPUS) -m edet
 endif
 
-.PHONY: help install demo train table test lint bench check-gpu
+.PHONY: help install demo train table test test-slow lint bench check-gpu
 
 help:
 	@echo 'make install   set up .venv with edet and its development tools'
 	@echo 'make demo      train an open-set detector on generated shapes, and write its report'
 	@echo 'make train EXP=eod_voc [GPUS=8] [OUT=RUN] [ARGS="key=value ..."]'
 	@echo 'make table T=eod_1 [SEEDS=3] [SMALL=1] [DRY=1] [GPUS=8] [ARGS="key=value ..."]'
-	@echo 'make test      run the tests'
+	@echo 'make test      run the quick tests'
+	@echo 'make test-slow run the rest: ONNX, overfitting, kills, and most with several ranks'
 	@echo 'make lint      run ruff and mypy'
 	@echo 'make bench     time edet beside torchvision and transformers; takes ARGS'
 	@echo 'make check-gpu the CUDA tests, the benchmark and a short training, with no network'
@@ -44,7 +46,10 @@ table: $(INSTALLED)
 		$(if $(filter-out 0,$(SMALL)),--small) $(if $(filter-out 0,$(DRY)),--dry)
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(PYTEST) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -96,6 +96,7 @@ def test_an_images_detections_do_not_depend_on_its_batch(name):
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_overfits_a_few_images_and_survives_save_and_load(name, tmp_path):
     data, rcnn = write_coco(tmp_path / "set", 3), name.startswith("rcnn")
     overrides = [
@@ -112,6 +113,7 @@ def test_overfits_a_few_images_and_survives_save_and_load(name, tmp_path):
     assert any(edet.evaluate(run, data)[data]["mAP_K"] > 80 for run in runs)
 
 
+@pytest.mark.slow
 def test_two_ranks_with_one_of_them_empty_learn_what_one_rank_does(tmp_path):
     """One launch trains them all, as starting the ranks is most of the time."""
     data = write_coco(tmp_path / "set", 2, empty=[1])

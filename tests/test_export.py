@@ -75,6 +75,7 @@ def assert_agree(session, predictor, images, level):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_onnxruntime_gives_pytorchs_detections(name, tmp_path, monkeypatch, capsys):
     predictor = untrained_predictor(*CASES[name])
     export(predictor, tmp_path / "model.onnx", level=0.8)

@@ -110,6 +110,7 @@ def broken_compiler(graph, inputs):
 
 
 @pytest.mark.parametrize("backend", ["inductor", broken_compiler])
+@pytest.mark.slow
 def test_sampling_has_the_same_gradients_compiled_or_without_a_compiler(backend, compile_with, caplog):
     inputs = [torch.randn(2, 26, 2, 8), torch.rand(2, 2, 2, 9, 8) * 1.4 - 0.2, torch.rand(2, 2, 9, 8)]
     values, points, weights = (tensor.requires_grad_() for tensor in inputs)

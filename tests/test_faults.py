@@ -50,6 +50,7 @@ for attempt in range(20):
 """
 
 
+@pytest.mark.slow
 def test_twenty_kills_change_nothing(experiment, tmp_path):
     overrides = ["train.steps=14", "runtime.checkpoint_every=1", "train.evaluations=0", "data.test=[]"]
     killed = subprocess.run(
@@ -63,6 +64,7 @@ def test_twenty_kills_change_nothing(experiment, tmp_path):
     assert not list(resumed.glob(".*partial"))
 
 
+@pytest.mark.slow
 def test_two_nodes_train_together_exit_together_and_resume_as_one(experiment, tmp_path):
     overrides = ["train.steps=12", "train.evaluations=0", "data.test=[]"]
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -175,6 +175,7 @@ def test_mistakes_show_before_any_training(table, capsys, row, more, message):
     assert message in capsys.readouterr().err and not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_fill_a_table_that_only_the_first_has_the_folders_of(table):
     Path("node.py").write_text(
         "import os, sys; from edet.cli import main\n"

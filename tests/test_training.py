@@ -56,6 +56,7 @@ def test_two_ranks_equal_one_with_an_empty_rank(experiment, run, tmp_path):
     assert done.stdout.count("mAP_K") == 1
 
 
+@pytest.mark.slow
 def test_two_ranks_start_from_the_same_loaded_weights_and_frozen_norms(experiment, run, tmp_path):
     earlier = Run.open(shutil.copytree(run, tmp_path / "earlier"))
     weights = earlier.load_weights()
@@ -66,6 +67,7 @@ def test_two_ranks_start_from_the_same_loaded_weights_and_frozen_norms(experimen
     assert_same_training(edet.train(experiment, overrides, tmp_path / "one"), tmp_path / "two", 1e-4)
 
 
+@pytest.mark.slow
 def test_three_ranks_score_as_one_even_with_fewer_images_than_ranks(experiment, run, tmp_path):
     data = load_config(experiment).data
     copy = shutil.copytree(run, tmp_path / "run")
