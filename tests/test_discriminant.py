@@ -35,7 +35,7 @@ def test_box_means_equal_a_one_bin_roi_align():
     torch.testing.assert_close(box_means(level, 16, boxes), expected)
 
 
-@given(st.lists(st.integers(20, 60), min_size=2, max_size=6), st.integers(0, 100))
+@given(st.lists(st.integers(20, 60), min_size=3, max_size=6), st.integers(0, 100))
 def test_likeness_is_the_cosine_in_scikit_learns_discriminant_space(counts, seed):
     discriminant, features, labels = fitted(counts, seed, shrinkage=1e-9)
     peer, queries = LinearDiscriminantAnalysis(tol=1e-9).fit(features.double(), labels), 3 * torch.randn(10, 8)
@@ -44,10 +44,12 @@ def test_likeness_is_the_cosine_in_scikit_learns_discriminant_space(counts, seed
     torch.testing.assert_close(discriminant.likeness(queries), expected.float(), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("counts", "spared"), [([40, 3, 40, 0], [0, 1, 0, 1]), ([40], [1]), ([40, 19], [1, 1])])
-def test_classes_that_cannot_be_fitted_keep_their_scores(counts, spared):
+@pytest.mark.parametrize(
+    ("counts", "spared"), [([40, 3, 40, 0, 20], [0, 1, 0, 1, 0]), ([40], [1]), ([40, 40, 19], [1, 1, 1])]
+)
+def test_classes_that_cannot_be_fitted_keep_their_scores(counts, spared, caplog):
     likeness = fitted(counts)[0].likeness(9 * torch.randn(50, 8))
-    assert (likeness == 1).all(0).tolist() == spared and likeness.isfinite().all()
+    assert (likeness == 1).all(0).tolist() == spared and likeness.isfinite().all() and "20 objects" in caplog.text
 
 
 def test_an_unlike_box_loses_its_class_and_may_be_unknown(monkeypatch):

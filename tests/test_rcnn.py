@@ -297,7 +297,7 @@ def test_an_unknown_near_a_prototype_ranks_lower():
 
 def test_neighbours_support_an_unknown_and_a_known_box_explains_it():
     lone, agreed, half, whole = [0.0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 45, 10], [40, 0, 50, 10]
-    boxes = torch.tensor([[lone, lone, agreed, agreed, agreed, agreed, half, whole]])
+    boxes = torch.tensor([[lone, [math.nan] * 4, agreed, agreed, agreed, agreed, half, whole]])
     usable, is_known = (torch.arange(8) != 1)[None], (torch.arange(8) == 7)[None]
     zero = torch.zeros(1, 8)
     scores = RoiScores(0.8 * is_known[..., None], zero + 0.5, zero.bool(), ~is_known, zero, zero, zero)

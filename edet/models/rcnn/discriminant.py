@@ -4,6 +4,7 @@ The towers keep little but what tells the known classes apart. A pretrained back
 quite a horse. N objects, F feature width.
 """
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Self
@@ -18,8 +19,11 @@ from edet.models.rcnn.heads import RoiScores
 from edet.ops.pyramid import box_means
 from edet.settings import Settings
 
+log = logging.getLogger(__name__)
+
 LEVELS = 2  # the backbone's coarsest maps, which it reads
 _FEWEST_OBJECTS = 20  # a class with fewer has no reliable mean, and keeps its scores
+_FEWEST_CLASSES = 3  # with two, every cosine would be ±1
 
 
 class DiscriminantConfig(Settings):
@@ -84,8 +88,14 @@ class Discriminant(nn.Module):
             buffer.zero_()
         fitted, means = counts >= _FEWEST_OBJECTS, sums / counts.clamp(min=1)[:, None]
         rank = int(fitted.sum()) - 1
-        if rank < 1:  # one class differs from nothing
+        if rank + 1 < _FEWEST_CLASSES:
+            log.warning(
+                "The discriminant is left off: it needs %d classes with %d objects each among its images.",
+                *(_FEWEST_CLASSES, _FEWEST_OBJECTS),
+            )
             return
+        if spared := classes - rank - 1:
+            log.warning("The discriminant passes over %d classes with under %d objects.", spared, _FEWEST_OBJECTS)
         covariance = (scatter - means.T @ sums) / counts.sum()
         covariance.diagonal().add_(self.config.shrinkage * covariance.diagonal().mean() + 1e-12)
         root, centre = torch.linalg.cholesky(covariance), means[fitted].mean(0)

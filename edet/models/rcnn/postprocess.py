@@ -72,7 +72,7 @@ def select_detections(
 
 def _neighbours_verdict(boxes: Tensor, usable: Tensor, scores: RoiScores) -> Tensor:
     """[B, R] in [0, 1]: high where many proposals settle on one box, and no confident known box explains it."""
-    iou = pairwise_iou(boxes, boxes) * usable[:, None]
+    iou = pairwise_iou(boxes, boxes).where(usable[:, None], 0)  # not a product, which would spread a NaN
     support = (iou > _AGREEING_IOU).sum(-1)
-    explained = (iou * (scores.known.amax(-1) * ~scores.rejected)[:, None]).amax(-1)
+    explained = (iou * scores.known.amax(-1).where(usable & ~scores.rejected, 0)[:, None]).amax(-1)
     return support / (support + _HALF_SUPPORT) * (1 - explained)
