@@ -78,7 +78,8 @@ class Discriminant(nn.Module):
         """From features [N, F] and their labels [N], in memory that does not grow with their number."""
         width, classes = self.projection.shape
         scatter, sums, counts = (
-            self.centre.new_zeros(shape, dtype=torch.float64) for shape in [(width, width), (classes, width), classes]
+            self.centre.new_zeros(shape, dtype=torch.float64)
+            for shape in [(width, width), (classes, width), (classes,)]
         )
         for features, labels in examples:
             scatter.addmm_(features.double().T, features.double())
