@@ -86,6 +86,8 @@ def test_a_run_fits_it_on_its_training_images_and_fine_tuning_starts_without(tmp
     assert 0 < known_scores(predictor) < without == known_scores(predictor.calibrated(None))
     with pytest.raises(EdetError, match="acts only in training"):
         edet.load(run, overrides=["model.discriminant.shrinkage=1"])
+    with pytest.raises(EdetError, match="ramp=null turns it off"):
+        edet.load(run, overrides=["model.discriminant=null"])
 
     earlier = Run.open(run)
     for settings in ({"discriminant": {}}, {}):

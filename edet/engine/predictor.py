@@ -112,6 +112,11 @@ def load(
 
 def for_testing(trained: Config, overrides: Sequence[str]) -> Config:
     config = trained.overridden(overrides)
+    if bool(config.model.training_images_to_fit) != bool(trained.model.training_images_to_fit):
+        raise EdetError(
+            "model.discriminant is fitted in training, so it cannot be added or removed afterwards. "
+            "In a run that has one, model.discriminant.ramp=null turns it off."
+        )
     for key, (trained_with, _) in trained.differences(config).items():
         if key.startswith(_TRAINING_KEYS):
             raise EdetError(f"{key} acts only in training, so for this run it must stay {trained_with}.")
