@@ -28,6 +28,8 @@ rows:
   - name: Energy
     experiment: frcnn_voc
     test: [model.head.name=energy]
+    small:  # chosen on voc_coco:small_val, to give up as much recall as EOD does
+      test: [model.head.name=energy, model.head.foreground_threshold=0.032, model.head.background_threshold=0.001]
   - name: OpenDet
     experiment: opendet_voc
     published: [79.23, 11.85, 11737, 57.72, 14.07, 14.58, 17754, 54.50, 10.46, 12.25, 21892, 55.18, 4.32]

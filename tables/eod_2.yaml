@@ -27,6 +27,8 @@ rows:
   - name: Energy
     experiment: frcnn_voc
     test: [model.head.name=energy]
+    small:  # chosen on voc_coco:small_val, to give up as much recall as EOD does
+      test: [model.head.name=energy, model.head.foreground_threshold=0.032, model.head.background_threshold=0.001]
   - name: OpenDet
     experiment: opendet_voc
     published: [6.10, 4233, 77.38, 8.91, 11.10, 8735, 73.86, 12.03, 24.28, 34111, 63.43, 16.54]
