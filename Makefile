@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 GPUS ?= 1
 BIN := .venv/bin
 INSTALLED := .venv/.installed

@@ -211,7 +211,7 @@ def _train(args: argparse.Namespace) -> None:
         print(summary_table(all_scores))
 
 
-def _scores(args: argparse.Namespace) -> "list[Scores]":
+def _scores(args: argparse.Namespace) -> list[Scores]:
     # --data takes every word after it, overrides included.
     args.overrides += [word for word in args.data or () if re.match(r"[\w.]+=", word)]
     args.data = [word for word in args.data or () if word not in args.overrides]
@@ -235,7 +235,7 @@ def _scores(args: argparse.Namespace) -> "list[Scores]":
     return score_run(args.run, args.data, args.device, args.best, args.overrides, args.thresholds_from, args.raw)
 
 
-def _print_scores(all_scores: "list[Scores]", as_json: bool, epilogue: str = "") -> None:
+def _print_scores(all_scores: list[Scores], as_json: bool, epilogue: str = "") -> None:
     from edet.report.tables import per_class_table, protocol_notes, summary_table
 
     if not _is_first_rank():

@@ -132,7 +132,7 @@ class Config(Settings):
         """The splits without which a run cannot end."""
         return self.data.train + self.data_to_fit
 
-    def fitted_to(self, earlier: DetectorConfig) -> "Config":
+    def fitted_to(self, earlier: DetectorConfig) -> Config:
         """With the architecture of the weights to fine-tune, in every key that this configuration does not set."""
         if earlier.detector != self.model.detector:
             raise EdetError(
@@ -150,14 +150,14 @@ class Config(Settings):
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
-    def overridden(self, overrides: Sequence[str]) -> "Config":
+    def overridden(self, overrides: Sequence[str]) -> Config:
         return _validate(self.model_dump(mode="json"), overrides, "the overrides")
 
     def flattened(self) -> dict[str, Any]:
         """Every value, by its dotted key."""
         return dict(_flatten(self.model_dump(mode="json")))
 
-    def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
+    def differences(self, other: Config) -> dict[str, tuple[Any, Any]]:
         """For each dotted key that differs, this configuration's value and the other's."""
         ours, theirs = self.flattened(), other.flattened()
         return {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)}

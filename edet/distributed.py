@@ -1,12 +1,8 @@
 """Collectives that also work in a single process."""
 
-from typing import TypeVar
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 def rank() -> int:
@@ -37,7 +33,7 @@ def gather_tensors(tensor: Tensor) -> list[Tensor]:
     return parts
 
 
-def gather_objects(value: T) -> list[T]:
+def gather_objects[T](value: T) -> list[T]:
     """Every rank's value, in rank order."""
     values = [value] * world_size()
     if world_size() > 1:
@@ -50,7 +46,7 @@ def copy_from_main(tensor: Tensor) -> None:
         dist.broadcast(tensor, src=0)
 
 
-def value_of_main(value: T) -> T:
+def value_of_main[T](value: T) -> T:
     """The first rank's value, on every rank."""
     box = [value]
     if world_size() > 1:

@@ -7,13 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import quote
 from uuid import uuid4
 
 from edet.errors import EdetError
-
-Row = TypeVar("Row")
 
 # In MB. Large ones hold a whole split's labels or results; COCO train2017's labels have 470.
 SMALL_FILE, LARGE_FILE = 100, 8000
@@ -39,7 +36,7 @@ def read_lines(path: Path) -> list[str]:
     return list(filter(None, map(str.strip, read_text(path).splitlines())))
 
 
-def parse_lines(path: Path, parse: Callable[[list[str]], Row]) -> list[Row]:
+def parse_lines[Row](path: Path, parse: Callable[[list[str]], Row]) -> list[Row]:
     """`parse` takes the words of each line that has any. Its ValueError becomes an error that names the line."""
     rows = []
     for number, line in enumerate(read_text(path).splitlines(), 1):

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from edet import distributed
 
 
-def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> "tqdm[Any]":
+def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm[Any]:
     """Only the first rank shows it, and a log file gets a line every half minute."""
     interval = 0.2 if sys.stderr.isatty() else 30
     # A bar that is wiped at its end would leave only noise in a log, unless the work is long.

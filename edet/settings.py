@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -51,10 +51,7 @@ def parse_method(values: Any, package: str, default: str) -> Any:
     return import_module(f"{package}.{name}").Config.model_validate({**values, "name": name})
 
 
-Section = TypeVar("Section", bound=Settings)
-
-
-def validated(section: type[Section], values: dict[str, Any], origin: str) -> Section:
+def validated[Section: Settings](section: type[Section], values: dict[str, Any], origin: str) -> Section:
     try:
         return section.model_validate(values)
     except ValidationError as error:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -52,9 +52,6 @@ class _TensorFields:
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
 
-Fields = TypeVar("Fields", bound=_TensorFields)
-
-
 class Totals(NamedTuple):
     """Counts over the global batch, which a loss can use without asking the other ranks or the device."""
 
@@ -63,7 +60,7 @@ class Totals(NamedTuple):
     most_objects: int  # in one image
 
     @classmethod
-    def of(cls, objects_per_image: list[int]) -> "Totals":
+    def of(cls, objects_per_image: list[int]) -> Totals:
         return cls(len(objects_per_image), sum(objects_per_image), max(objects_per_image))
 
 
@@ -100,7 +97,7 @@ class BoxSpread(_TensorFields):
     scale: Tensor  # of the Student-t that the true value follows, in pixels
     degrees_of_freedom: Tensor
 
-    def scaled(self, factors: Tensor) -> "BoxSpread":
+    def scaled(self, factors: Tensor) -> BoxSpread:
         """In other units."""
         variances = self.aleatoric * factors**2, self.epistemic * factors**2
         return BoxSpread(*variances, self.scale * factors, self.degrees_of_freedom)
@@ -224,7 +221,7 @@ class Detections(_TensorFields):
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def joined(parts: list[Fields]) -> Fields:
+def joined[Fields: _TensorFields](parts: list[Fields]) -> Fields:
     """Several images' rows, end to end."""
     first = parts[0]
     columns = {key: [getattr(part, key) for part in parts] for key in vars(first)}

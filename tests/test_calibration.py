@@ -107,7 +107,7 @@ def test_score_maps_agree_with_scikit_learn():
     random = np.random.default_rng(0)
     scores = random.random(20_000)
     right, grid = random.random(20_000) < scores**2, np.linspace(0.05, 0.95, 50)
-    line = LogisticRegression(C=1e9).fit(np.log(scores / (1 - scores))[:, None], right)
+    line = LogisticRegression(alpha=1e-9).fit(np.log(scores / (1 - scores))[:, None], right)
     peers = {
         score_maps.isotonic: IsotonicRegression().fit(scores, right).predict(grid),
         score_maps.platt: line.predict_proba(np.log(grid / (1 - grid))[:, None])[:, 1],

@@ -18,7 +18,7 @@ def test_curves_agree_with_scikit_learn(seed):
     random = np.random.default_rng(seed)
     scores = random.random(200)
     right = random.random(200) < scores
-    precision, mean_score = calibration.calibration_curve(right, scores, n_bins=10)
+    precision, mean_score = calibration.calibration_curve(right, scores, n_bins=10, strategy="uniform")
     np.testing.assert_allclose(curves.reliability(scores, right)[0], (mean_score, precision))
     flagged = curves.flag_trade_off(scores[~right], scores[right])
     assert metrics.auc(*flagged) == pytest.approx(metrics.roc_auc_score(right, scores))

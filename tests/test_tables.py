@@ -46,7 +46,7 @@ def test_every_experiment_and_row_builds_and_every_method_takes_a_step():
         before, learner.steps_done = [p.clone() for p in learner.model.head.parameters()], 30_000
         batch = batch_of([[[5, 5, 30, 40], [30, 20, 60, 60]], []], [[0, 1], []])
         assert all(value.isfinite() for value in learner.step([batch]).values()), method
-        assert not all(map(torch.equal, before, learner.model.head.parameters())), method
+        assert not all(map(torch.equal, before, learner.model.head.parameters(), strict=True)), method
         with torch.no_grad():
             assert learner.model.eval().predict(batch)[0].scores.isfinite().all(), method
     heads = {json.loads(method)["head"]["name"] for method in methods}

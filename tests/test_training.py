@@ -128,6 +128,14 @@ def test_loader_workers_change_nothing(experiment, run, tmp_path):
     assert_same_training(run, edet.train(experiment, ["runtime.workers=2", "data.test=[]"], tmp_path / "run"), 0)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere workers are spawned, and a script needs a main guard")
+def test_a_plain_script_trains_once_with_loader_workers_on(experiment, tmp_path):
+    call = f"edet.train({str(experiment)!r}, ['runtime.workers=1', 'data.test=[]'], 'run')"
+    (tmp_path / "script.py").write_text(f"import edet\nprint('started')\nprint({call})\n")
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["started", "run"], done.stderr
+
+
 def test_nan_names_the_term_step_and_images_and_spares_the_checkpoint(experiment, tmp_path, monkeypatch):
     loss = FasterRcnn.loss
 

@@ -105,7 +105,7 @@ def _parse(lines: list[str]) -> tuple[list[str], np.ndarray] | None:
     try:
         table = np.loadtxt(lines, usecols=range(-5, 0), comments=None, ndmin=2)
         ids = [line.rsplit(maxsplit=5)[-6] for line in lines]
-    except (IndexError, ValueError):
+    except IndexError, ValueError:
         return None
     # In inclusive pixels, a box under one pixel wide ends up to 1 before it starts; rounding adds a little.
     return (ids, table) if np.isfinite(table).all() and (table[:, 3:] >= table[:, 1:3] - 1.5).all() else None

@@ -50,14 +50,8 @@ def process_group(device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(device)
     joining = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
     if joining:
-        stdout = os.dup(1)
-        os.dup2(2, 1)  # torch 2.9's gloo greets on stdout, which belongs to --json
-        try:
-            # Beside NCCL, gloo carries Python objects, which then need no GPU memory and no wait for a GPU.
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-        finally:
-            os.dup2(stdout, 1)
-            os.close(stdout)
+        # Beside NCCL, gloo carries Python objects, which then need no GPU memory and no wait for a GPU.
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     yield
     # Not after an error: other ranks may be inside a collective, and torchrun ends them once this one exits.
     if joining:

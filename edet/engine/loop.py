@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -95,7 +96,14 @@ class Loop:
             workers = min(_MOST_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))) if on_gpu else 0
         steps = range(self.learner.steps_done, self.config.train.steps)
         loader = DataLoader(
-            self.stream, None, sampler=steps, num_workers=workers, pin_memory=on_gpu, worker_init_fn=ignore_signals
+            self.stream,
+            batch_size=None,
+            sampler=steps,
+            num_workers=workers,
+            pin_memory=on_gpu,
+            worker_init_fn=ignore_signals,
+            # Python's default, a fork server, would run the user's script again and die of a scheduler's SIGTERM.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         )
         batches = iter(loader)
         try:
@@ -141,7 +149,7 @@ class Loop:
                 images = [
                     load_image(r.image) for r in records[:: max(1, len(records) // _SAMPLE_PICTURES)][:_SAMPLE_PICTURES]
                 ]
-                self.monitor.pictures(step, list(map(draw_detections, images, predictor.predict(images))))
+                self.monitor.pictures(step, list(map(draw_detections, images, predictor.predict(images), strict=False)))
         except StoppedError:
             raise
         except EdetError as error:  # a bad validation image must not end the training

@@ -38,7 +38,7 @@ class Predictor:
         self.model, self.config, self.device, self.stored = model, config, device, stored
         self.dtype = choose_dtype(config.runtime.precision, device)
 
-    def calibrated(self, stored: StoredCalibration | None) -> "Predictor":
+    def calibrated(self, stored: StoredCalibration | None) -> Predictor:
         """The same weights with `stored` in place of the model's own unknown thresholds. None: with neither."""
         settings, model = self.config.model.without_thresholds(), self.model
         if settings != self.config.model:

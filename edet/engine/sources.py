@@ -24,7 +24,7 @@ from edet.models.published import architecture, weights
 _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
 
 
-def open_source(name: str | Path) -> "Run | Published":
+def open_source(name: str | Path) -> Run | Published:
     path = Path(name).expanduser()
     # `runs/typo` looks like a hub id too, so the hub is asked only if no such local folder could be meant.
     hub_like = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not path.exists()

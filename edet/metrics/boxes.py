@@ -19,7 +19,7 @@ class Objects:
     crowd: np.ndarray  # bool [M]
     areas: np.ndarray  # [M], of the mask where the labels give one
 
-    def __getitem__(self, rows: np.ndarray) -> "Objects":
+    def __getitem__(self, rows: np.ndarray) -> Objects:
         return Objects(*(column[rows] for column in vars(self).values()))
 
 
@@ -31,7 +31,7 @@ class Results:
     scores: np.ndarray  # [N]
     reach: np.ndarray | None = None  # [N, 4]: each edge's interval is the edge ± this
 
-    def __getitem__(self, rows: np.ndarray) -> "Results":
+    def __getitem__(self, rows: np.ndarray) -> Results:
         reach = None if self.reach is None else self.reach[rows]
         return Results(self.images[rows], self.labels[rows], self.boxes[rows], self.scores[rows], reach)
 

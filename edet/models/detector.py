@@ -33,7 +33,7 @@ class Detector(nn.Module, ABC):
         return [image[rows] for image, rows in zip(found.to("cpu").unbind(), reported.cpu(), strict=True)]
 
     @abstractmethod
-    def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...], config: "DetectorConfig") -> None:
+    def start_from(self, weights: dict[str, Tensor], classes: tuple[str, ...], config: DetectorConfig) -> None:
         """Loads the weights of this kind of detector, trained on `classes` under `config`, to fine-tune it."""
 
     def finish_step(self) -> None:

@@ -1,15 +1,12 @@
 """Layers that backbones and detectors share."""
 
 from itertools import chain
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from edet.ops.convolution import Activation, Geometry, Kernel, compute_dtype
-
-Layer = TypeVar("Layer", nn.Conv2d, nn.Linear)
 
 # Outside the modules, which must stay fit to copy and pickle.
 _prepared: WeakKeyDictionary[nn.Module, tuple[object, Kernel]] = WeakKeyDictionary()
@@ -58,7 +55,7 @@ def scaled(kernel: Kernel, scale: Tensor, shift: Tensor) -> Kernel:
     return Kernel(kernel.weight * scale[:, None, None, None], shift, kernel.geometry)
 
 
-def fan_in_initialized(layer: Layer) -> Layer:
+def fan_in_initialized[Layer: (nn.Conv2d, nn.Linear)](layer: Layer) -> Layer:
     """Weights of variance 1 / fan-in and no bias, as detectron2 starts its pyramid and towers."""
     nn.init.kaiming_uniform_(layer.weight, a=1)
     if layer.bias is not None:

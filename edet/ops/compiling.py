@@ -2,17 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
-
-class Compilable(Generic[Result]):
+class Compilable[Result]:
     """A function of tensors, without gradients. Each caller chooses whether its input is worth compiling for."""
 
     def __init__(self, function: Callable[..., Result]) -> None:

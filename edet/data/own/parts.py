@@ -42,7 +42,7 @@ def assign_parts(split: Split, given: Parts) -> Parts:
             return held if held and held not in named else part
         return part
 
-    return list(map(assigned, given, split.records))
+    return list(map(assigned, given, split.records, strict=True))
 
 
 def select_part(split: Split, parts: Parts, name: str, part: str) -> Split:

@@ -36,11 +36,6 @@ def _digamma(x: Any) -> Any:
     return op.Neg(op.Sum(op.Log(r), *tail, *steps))
 
 
-def _entropy_terms(p: Any) -> Any:
-    """−p ln p for p ≥ 0. torch 2.9 cannot export its own decomposition of this."""
-    return op.Where(op.Greater(p, _float(0)), op.Neg(op.Mul(p, op.Log(p))), _float(0))
-
-
 def _ints(*values: int) -> Any:
     return op.Constant(value_ints=list(values))
 
@@ -52,7 +47,6 @@ def _float(value: float) -> Any:
 TRANSLATIONS: dict[Any, Any] = {
     torch.ops.edet.nms_survivors.default: _nms_survivors,
     torch.ops.aten.digamma.default: _digamma,
-    torch.ops.aten.special_entr.default: _entropy_terms,
     # TopK, which is what the exporter makes of a plain sort, is stable by its specification.
     torch.ops.aten.sort.stable: lambda x, stable=True, dim=-1, descending=False: op.TopK(
         x, op.Gather(op.Shape(x), _ints(dim)), axis=dim, largest=descending

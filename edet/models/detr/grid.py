@@ -20,7 +20,7 @@ class Grid:
     padded: bool
 
     @classmethod
-    def of(cls, batch: Batch, strides: tuple[int, ...], masked: bool = True) -> "Grid":
+    def of(cls, batch: Batch, strides: tuple[int, ...], masked: bool = True) -> Grid:
         """Without `masked`, padding counts as part of the image."""
         canvas, device = batch.images.shape[2:], batch.images.device
         shapes = tuple(((canvas[0] + stride - 1) // stride, (canvas[1] + stride - 1) // stride) for stride in strides)

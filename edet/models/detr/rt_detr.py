@@ -101,7 +101,6 @@ class RtDetr(SetDetector):
         memory = memory * usable
         with torch.no_grad():
             probabilities = self.proposal_head.probabilities(self.proposal_head(self.proposal_features(memory)))
-        torch.clear_autocast_cache()  # torch 2.9 would reuse the weights that it cast without a gradient
         best = best_positions(probabilities, self.config.queries)
         features = self.proposal_features(take(memory, best))
         deltas, spread = self.proposal_box_head(features)

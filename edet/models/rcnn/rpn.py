@@ -76,9 +76,7 @@ class RegionProposalNetwork(nn.Module):
         The loss reads a few hundred anchors, so this gives the same gradients with no dense backward pass.
         """
         patches = pyramid.neighbourhoods(anchor_ids // self.anchors_per_position).flatten(2)
-        # The bias is added apart: torch 2.9's autocast would reuse its gradient-free cast from `propose`.
-        assert self.conv.bias is not None
-        hidden = (F.linear(patches, self.conv.weight.permute(0, 2, 3, 1).flatten(1)) + self.conv.bias).relu()
+        hidden = F.linear(patches, self.conv.weight.permute(0, 2, 3, 1).flatten(1), self.conv.bias).relu()
         outputs = self.predictor(hidden).unflatten(-1, (-1, 5))
         return outputs.take_along_dim((anchor_ids % self.anchors_per_position)[..., None, None], 2).squeeze(2)
 

@@ -14,7 +14,7 @@ class Config(Settings):
     l1_weight: NonNegativeFloat = 5.0
     giou_weight: NonNegativeFloat = 2.0
 
-    def build(self, width: int, layers: int, shared: bool) -> "BoxHead":
+    def build(self, width: int, layers: int, shared: bool) -> BoxHead:
         return BoxHead(self, width, layers, shared)
 
 

@@ -26,7 +26,7 @@ class ClassHead(nn.Module, ABC):
     Heads exchange trained classes as evidence: rows [K, D + 1] of weights and bias for a class, and against it.
     """
 
-    def __init__(self, config: "ClassHeadConfig", width: int, num_classes: int, layers: int) -> None:
+    def __init__(self, config: ClassHeadConfig, width: int, num_classes: int, layers: int) -> None:
         super().__init__()
         self.config, self.num_classes = config, num_classes
         rows = self.from_evidence(*_untrained(num_classes, width))
@@ -67,7 +67,7 @@ class ClassHead(nn.Module, ABC):
         return in_favour - against
 
     @torch.no_grad()
-    def take_classes(self, earlier: "ClassHead", sources: list[int]) -> None:
+    def take_classes(self, earlier: ClassHead, sources: list[int]) -> None:
         """Class k continues from the earlier head's class `sources[k]`, or starts untrained where that is −1."""
         for ours, theirs in zip(self.layers, earlier.layers, strict=True):
             sides = zip(earlier.to_evidence(_rows(theirs)), _untrained(1, _rows(ours).shape[1] - 1), strict=True)
@@ -99,6 +99,6 @@ class ClassHeadConfig(Settings, ABC):
     def build(self, width: int, classes: tuple[str, ...], layers: int) -> ClassHead:
         """`layers` is 1 if the decoder layers share their head."""
 
-    def for_objectness(self) -> "ClassHeadConfig":
+    def for_objectness(self) -> ClassHeadConfig:
         """This method for a head whose one class is "object"."""
         return self
