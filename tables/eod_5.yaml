@@ -5,6 +5,7 @@ rows:
   - name: Without
     experiment: eod_voc
     train: [model.head.contrastive=null]
+    small: {test: [model.head.foreground_threshold=0.092]}  # chosen on voc_coco:small_val, as in eod_3
     published: [12.15, 10515, 58.84, 15.97]
   - name: With
     experiment: eod_voc
