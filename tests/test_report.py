@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from sklearn import calibration, metrics
 
@@ -14,6 +14,7 @@ from edet.metrics import curves
 
 
 @given(st.integers(0, 1000))
+@example(1)  # a point of the curve lies exactly on a count of hits
 def test_curves_agree_with_scikit_learn(seed):
     random = np.random.default_rng(seed)
     scores = random.random(200)

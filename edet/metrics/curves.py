@@ -30,7 +30,7 @@ def precision_recall(scores: np.ndarray, right: np.ndarray, objects: int) -> Cur
     hits = right[np.argsort(-scores, kind="stable")].cumsum()
     if not (objects and len(hits)):
         return Curve(np.zeros(0), np.zeros(0))
-    recalls = np.linspace(0, hits[-1], _POINTS)
+    recalls = np.arange(_POINTS) * hits[-1] / (_POINTS - 1)  # linspace would round some whole counts up
     return Curve(recalls / objects, envelope(hits / np.arange(1, len(hits) + 1))[np.searchsorted(hits, recalls)])
 
 
