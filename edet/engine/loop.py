@@ -102,7 +102,7 @@ class Loop:
             num_workers=workers,
             pin_memory=on_gpu,
             worker_init_fn=ignore_signals,
-            # Python's default, a fork server, would run the user's script again and die of a scheduler's SIGTERM.
+            # Python's default, a fork server, would run a script that has no main guard a second time.
             multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         )
         batches = iter(loader)
@@ -149,7 +149,7 @@ class Loop:
                 images = [
                     load_image(r.image) for r in records[:: max(1, len(records) // _SAMPLE_PICTURES)][:_SAMPLE_PICTURES]
                 ]
-                self.monitor.pictures(step, list(map(draw_detections, images, predictor.predict(images), strict=False)))
+                self.monitor.pictures(step, list(map(draw_detections, images, predictor.predict(images), strict=True)))
         except StoppedError:
             raise
         except EdetError as error:  # a bad validation image must not end the training
